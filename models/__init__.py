@@ -1,0 +1,7 @@
+"""Reference models: plain `torch.nn` modules that a job file can name."""
+
+from .cnn import CNN
+from .logistic import LogisticRegression
+from .mlp import MLP
+
+__all__ = ["CNN", "MLP", "LogisticRegression"]

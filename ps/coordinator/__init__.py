@@ -1,0 +1,1 @@
+"""The coordinator: membership, epochs, snapshots and recovery. It runs on the driver."""

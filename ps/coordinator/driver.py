@@ -1,0 +1,168 @@
+"""The coordinator's real world: sockets, the launcher, storage, tensors and the clock."""
+
+import logging
+import queue
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from ps import messages as m
+from ps.coordinator.machine import Coordinator
+from ps.coordinator.signals import diverted_signals
+from ps.coordinator.switchboard import Switchboard
+from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
+from ps.launcher import Launcher
+from ps.net.frames import Payload
+from ps.net.network import Network
+from ps.net.trust import Credentials
+from ps.node.ticket import Ticket
+from ps.plan.model import Plan
+from ps.recipe import Recipe
+from ps.shipping import module_path, pickle_code
+from ps.state.checkpoint import Manifest
+from ps.state.packing import pack, unpack
+from ps.state.parts import State
+from ps.state.progress import Progress, Record
+from ps.state.run import Run
+from ps.state.writer import CheckpointWriter
+from ps.worker.buffers import merge_buffers
+from ps.worker.metrics import Scores
+
+log = logging.getLogger("psmesh")
+
+
+class Observer(Protocol):
+    def progress(self, step: int, total: int) -> None: ...
+
+    def record(self, record: Record) -> None: ...
+
+
+class Driver:
+    """Other threads post events. The caller's thread runs the machine, and so the callbacks."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        run: Run,
+        launcher: Launcher,
+        observer: Observer,
+        stored: Manifest | None,
+    ) -> None:
+        self._recipe = recipe
+        self._run = run
+        self._launcher = launcher
+        self._observer = observer
+        self._resumed = stored  # until its rows have been compared with ours
+        self._pickled = pickle_code(recipe)
+        self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
+        post = self._events.put
+        self._writer = CheckpointWriter(
+            run, pack(recipe.fixed()), lambda number: post(Written(number, self.now())), post
+        )
+        self._switchboard = Switchboard(post, self._writer.add_part)
+
+    def drive(self, course: Course) -> None:
+        mesh, launcher, post = course.mesh, self._launcher, self._events.put
+        credentials = Credentials(tls=mesh.tls)
+        bind, public = launcher.hosts()
+        with ExitStack() as stack:
+            stack.enter_context(diverted_signals(self._signalled))
+            stack.callback(self._writer.close)
+            stack.callback(launcher.close)
+            # Leaving this closes every link, which is what tells the nodes to end.
+            network = stack.enter_context(
+                Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
+            )
+            port = network.listen(bind, self._switchboard).getsockname()[1]
+            launcher.open(Ticket((public, port), credentials, mesh.heartbeat_timeout), post)
+            machine = Coordinator(course, self)
+            while not machine.finished:
+                event = self._events.get()
+                if isinstance(event, Exception):
+                    raise event
+                machine.handle(event)
+
+    def _signalled(self, number: int) -> None:
+        self._events.put(Signalled(number))
+
+    # The machine's requests, as `World` describes them
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def launch(self, workers: int, incarnation: int) -> None:
+        self._launcher.launch(workers, incarnation)
+
+    def replace(self, member: Member) -> None:
+        self._launcher.replace(member)
+
+    def is_preparing(self) -> bool:
+        return self._launcher.is_preparing()
+
+    def welcome(self, member: Member) -> None:
+        self.send(member, m.Welcome(module_path()), self._pickled)
+
+    def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
+        self._switchboard.send(member, message, payload)
+
+    def drop(self, member: Member) -> None:
+        self._switchboard.drop(member)
+
+    def listen_host(self, member: Member) -> str:
+        return self._switchboard.listen_host(member)
+
+    def recall(self, censuses: Sequence[m.Census]) -> Recalled:
+        resumed, self._resumed = self._resumed, None
+        if resumed:
+            self._check_data(resumed.censuses, censuses)
+
+        def same_rows(manifest: Manifest) -> bool:
+            return manifest.censuses == tuple(censuses)
+
+        self._writer.drain()
+        stored = self._run.latest(lambda found: same_rows(found) or not found.progress.step)
+        progress = stored.manifest.progress if stored else Progress()
+        state = stored.state if stored else State.initial(self._recipe.model, self._recipe.layout)
+        if resumed and len(progress.history) >= self._recipe.epochs:
+            raise AlreadyFinished
+        if resumed:
+            why = "" if progress == resumed.progress else ", since the workers' rows have changed"
+            self.notice(f"resuming {self._run.folder} from {progress}{why}")
+        plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
+        return Recalled(progress, plan, lambda plan, rank: pack(state.part(plan, rank)))
+
+    def write_checkpoint(
+        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[m.Census]
+    ) -> None:
+        manifest = Manifest(self._run.identity, progress, plan, tuple(censuses), checksums={})
+        self._writer.add_manifest(snapshot, manifest)
+
+    def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload:
+        merged = merge_buffers([(unpack(data), rows) for data, rows in buffers if len(data)])
+        return pack(merged) if merged else b""
+
+    def merge_scores(self, scores: Sequence[Payload]) -> Record:
+        return Scores(self._recipe.objective, self._recipe.metrics).merge(scores)
+
+    def announce(self, history: Sequence[Record]) -> None:
+        self._run.write_history(history)
+        self._observer.record(dict(history[-1]))
+
+    def show(self, step: int, total: int) -> None:
+        self._observer.progress(step, total)
+
+    def notice(self, text: str) -> None:
+        log.warning("%s", text)
+
+    def _check_data(self, stored: Sequence[m.Census], given: Sequence[m.Census]) -> None:
+        if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:
+            was, now = (sum(census.rows for census in each) for each in (stored, given))
+            raise self._run.refusal(
+                f"a run on other data (training or validation rows differ; it trained on {was} "
+                f"rows, and this job has {now})"
+            )
+
+
+class AlreadyFinished(Exception):
+    """The stored run is this very job, and has all its epochs."""

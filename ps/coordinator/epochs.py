@@ -1,0 +1,157 @@
+"""The course of training within one generation: legs, validation, records and saves."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from ps import messages as m
+from ps.coordinator.ledger import Ledger, Save
+from ps.coordinator.roster import Roster
+from ps.coordinator.rounds import Rounds, Script
+from ps.coordinator.world import Course, Payload, World
+from ps.plan.model import Plan
+from ps.plan.placement import choose_keepers
+from ps.state.progress import Progress, Record
+from ps.worker.batches import steps_per_epoch
+
+
+class Chronicle:
+    """What does not rewind: the user hears of each epoch once, and every recovery counts."""
+
+    def __init__(self, history: Sequence[Record]) -> None:
+        self.announced = len(history)
+        self.recoveries = Counter({record["epoch"]: record["recoveries"] for record in history})
+
+    def counted(self, history: Sequence[Record]) -> tuple[Record, ...]:
+        return tuple({**r, "recoveries": self.recoveries[r["epoch"]]} for r in history)
+
+
+class Epochs:
+    def __init__(
+        self,
+        course: Course,
+        world: World,
+        roster: Roster,
+        rounds: Rounds,
+        ledger: Ledger,
+        chronicle: Chronicle,
+        plan: Plan,
+        progress: Progress,
+    ) -> None:
+        self._course = course
+        self._world = world
+        self._rounds = rounds
+        self._ledger = ledger
+        self._chronicle = chronicle
+        self._plan = plan
+        self._censuses = roster.censuses()
+        self._keepers = choose_keepers(roster.locations(), course.mesh.replicas)
+        self._steps = steps_per_epoch(sum(c.rows for c in self._censuses), course.batch_size)
+        self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
+        self.progress = progress
+        self.total_steps = progress.base + (course.epochs - len(progress.history)) * self._steps
+
+    def scores(self) -> tuple[float, ...]:
+        key = self._course.plateau
+        values = [record[key] for record in self.progress.history] if key else []
+        return tuple(math.nan if value is None else value for value in values)
+
+    def run(self, stopping: Callable[[], bool]) -> Script[None]:
+        """Train to the end, or until `stopping`. Either way, end with a checkpoint."""
+
+        def over() -> bool:
+            return self.progress.epoch > self._course.epochs or stopping()
+
+        while not over():
+            self._announce()
+            answers = yield from self._train_leg()
+            if epoch_end := self.progress.step == self._steps:
+                yield from self._close_epoch(answers)
+            if not over():
+                yield from self._save_if_due(epoch_end)
+        yield from self.save(Save.CHECKPOINT)
+        while self._ledger.blocks(Save.CHECKPOINT):
+            yield
+        self._announce()
+
+    def save(self, save: Save) -> Script[None]:
+        """Wait for the nodes to copy their state. Sending and writing go on behind training."""
+        ledger, world = self._ledger, self._world
+        while ledger.blocks(save):
+            yield
+        number = ledger.begin(save, self._keepers, world.now())
+        keep = ledger.committed.number if ledger.committed else None
+        driver = (m.COORDINATOR,) if save is Save.CHECKPOINT else ()
+        answers = yield from self._rounds.ask(
+            m.Copied, lambda rank: m.Snapshot(number, self._keepers[rank] + driver, keep)
+        )
+        self._count_snapshot(sum(copied.bytes_sent for copied, _ in answers))
+        ledger.copied(self.progress, world.now())
+        if save is Save.CHECKPOINT:
+            world.write_checkpoint(number, self.progress, self._plan, self._censuses)
+
+    def _train_leg(self) -> Script[list[tuple[m.Trained, Payload]]]:
+        old, began = self.progress, self._world.now()
+        stop = min(old.step + self._leg, self._steps)
+        self._world.show(old.base + old.step, self.total_steps)
+        answers = yield from self._rounds.ask(
+            m.Trained, m.Train(old.epoch, old.base, old.step, stop)
+        )
+        seconds = self._world.now() - began
+        sent = sum(trained.bytes_sent for trained, _ in answers)
+        self.progress = replace(
+            old, step=stop, seconds=old.seconds + seconds, bytes_sent=old.bytes_sent + sent
+        )
+        fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
+        self._leg = max(1, min(int(fitting), 16 * self._leg))
+        return answers
+
+    def _close_epoch(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
+        done = self.progress
+        tallies = [trained.tally for trained, _ in answers]
+        buffers = self._world.merge_buffers([(data, t.tally.rows) for t, data in answers])
+        scored = yield from self._rounds.ask(m.Done, m.Validate(), buffers)
+        scores = self._world.merge_scores([data for _, data in scored])
+        weight = sum(tally.weight for tally in tallies)
+        record = {
+            "epoch": done.epoch,
+            "rows": sum(tally.rows for tally in tallies),
+            "skipped": sum(census.skipped for census in self._censuses),
+            "steps": done.step,
+            "loss": sum(tally.loss for tally in tallies) / weight if weight else math.nan,
+            "seconds": done.seconds,
+            "bytes_sent": done.bytes_sent,
+            "snapshot_bytes": done.snapshot_bytes,
+            "recoveries": self._chronicle.recoveries[done.epoch],
+            **{f"val_{name}": value for name, value in scores.items()},
+        }
+        if self._course.plateau:
+            yield from self._rounds.ask(m.Done, m.Observe(record[self._course.plateau]))
+        self.progress = Progress((*done.history, record))
+
+    def _save_if_due(self, epoch_end: bool) -> Script[None]:
+        ledger = self._ledger
+        while ledger.blocks(save := ledger.due(self._world.now(), epoch_end=epoch_end)):
+            if not epoch_end:
+                return
+            yield  # an epoch's end is worth a wait, for as long as the budget covers it
+        if save is not Save.NOTHING:
+            yield from self.save(save)
+
+    def _count_snapshot(self, sent: int) -> None:
+        """One taken at an epoch's end belongs to that epoch, if its record is still open."""
+        old = self.progress
+        if len(old.history) > self._chronicle.announced:
+            *earlier, last = old.history
+            last = {**last, "snapshot_bytes": last["snapshot_bytes"] + sent}
+            self.progress = replace(old, history=(*earlier, last))
+        else:
+            self.progress = replace(old, snapshot_bytes=old.snapshot_bytes + sent)
+
+    def _announce(self) -> None:
+        chronicle, history = self._chronicle, self.progress.history
+        while chronicle.announced < len(history):
+            chronicle.announced += 1
+            self._world.announce(history[: chronicle.announced])

@@ -1,0 +1,121 @@
+"""Which snapshots exist and who holds them, and when the next can be afforded."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ps.coordinator.world import Pace
+from ps.state.progress import Progress
+
+
+class Save(Enum):
+    NOTHING = 0
+    SNAPSHOT = 1
+    CHECKPOINT = 2  # a snapshot that is also written to storage
+
+
+@dataclass
+class Kept:
+    number: int
+    holders: list[set[int]]  # by the rank whose part they hold
+    unconfirmed: int
+    progress: Progress | None = None  # known once every node has made its copy
+
+
+class Budget:
+    """Time for one kind of saving. All of it counts, from the order until the last byte is safe."""
+
+    def __init__(self, pace: Pace, gap: float, now: float) -> None:
+        self._pace = pace
+        self._gap = gap
+        self._opened = self._last = now
+        self._spent = 0.0
+        self.busy = False
+
+    def begin(self, now: float) -> None:
+        self._last, self.busy = now, True
+
+    def end(self, now: float) -> None:
+        if self.busy:
+            self._spent += max(0.0, now - self._last)
+        self.busy = False
+
+    def allows(self, now: float, *, epoch_end: bool) -> bool:
+        spent = self._spent + (now - self._last if self.busy else 0)
+        earned = self._pace.credit + self._pace.share * (now - self._opened)
+        return spent <= earned and (epoch_end or now - self._last >= self._gap)
+
+
+class Ledger:
+    """A snapshot counts once every copy is confirmed. The one before stays until then."""
+
+    def __init__(self, pace: Pace, now: float) -> None:
+        self._count = 0
+        self._snapshots = Budget(pace, pace.snapshot_gap, now)
+        self._checkpoints = Budget(pace, pace.checkpoint_gap, now)
+        self._pending: Kept | None = None
+        self._writing: int | None = None
+        self.committed: Kept | None = None
+
+    def due(self, now: float, *, epoch_end: bool) -> Save:
+        if self._checkpoints.allows(now, epoch_end=epoch_end):
+            return Save.CHECKPOINT
+        return Save.SNAPSHOT if self._snapshots.allows(now, epoch_end=epoch_end) else Save.NOTHING
+
+    def blocks(self, save: Save) -> bool:
+        """Is an earlier one still on its way?"""
+        writing = save is Save.CHECKPOINT and self._writing is not None
+        return save is not Save.NOTHING and (self._pending is not None or writing)
+
+    def begin(self, save: Save, keepers: list[tuple[int, ...]], now: float) -> int:
+        self._count += 1
+        copies = len(keepers) + sum(map(len, keepers))
+        self._pending = Kept(self._count, [set() for _ in keepers], copies)
+        self._snapshots.begin(now)
+        if save is Save.CHECKPOINT:
+            self._writing = self._count
+            self._checkpoints.begin(now)
+        return self._count
+
+    def copied(self, progress: Progress, now: float) -> None:
+        assert self._pending
+        self._pending.progress = progress
+        self._commit(now)
+
+    def held(self, snapshot: int, owner: int, holder: int, now: float) -> None:
+        for kept in (self._pending, self.committed):
+            if kept and kept.number == snapshot and holder not in kept.holders[owner]:
+                kept.holders[owner].add(holder)
+                kept.unconfirmed -= 1
+        self._commit(now)
+
+    def written(self, snapshot: int, now: float) -> None:
+        if snapshot == self._writing:
+            self._writing = None
+            self._checkpoints.end(now)
+
+    def abandon(self) -> None:
+        """The generation is over, and with it whatever was on its way."""
+        self._pending = self._writing = None
+        self._snapshots.busy = self._checkpoints.busy = False
+
+    def forget(self, holder: int) -> None:
+        """If this node held the last copy of some part, the snapshot is gone."""
+        if self.committed:
+            for holders in self.committed.holders:
+                holders.discard(holder)
+            if not all(self.committed.holders):
+                self.committed = None
+
+    def handovers(self) -> dict[int, list[int]]:
+        """For each holder, the owners that lack their own part and should get it from there."""
+        assert self.committed
+        gifts: dict[int, list[int]] = {}
+        for owner, holders in enumerate(self.committed.holders):
+            if owner not in holders:
+                gifts.setdefault(min(holders), []).append(owner)
+        return gifts
+
+    def _commit(self, now: float) -> None:
+        if self._pending and self._pending.progress and not self._pending.unconfirmed:
+            self.committed, self._pending = self._pending, None
+            self._snapshots.end(now)

@@ -1,0 +1,235 @@
+"""The coordinator's decisions. Events go in, and requests go out through `World`.
+
+A fit is a series of generations, and each runs the same script:
+
+1. Assemble: wait until every rank is held by a node that has loaded its rows.
+2. Assign: every node drops its links and its work, and listens afresh.
+3. Restore: all go back to the last snapshot, else to the last checkpoint, else to the start.
+4. Train until the last epoch is stored.
+
+Losing a node or a link abandons the script wherever it stands, and starts the next generation.
+"""
+
+from msgspec.structs import replace
+
+from ps import messages as m
+from ps.coordinator.epochs import Chronicle, Epochs
+from ps.coordinator.ledger import Ledger, Save
+from ps.coordinator.roster import Roster, check_rows
+from ps.coordinator.rounds import Rounds, Script
+from ps.coordinator.world import (
+    Course,
+    Event,
+    Lost,
+    Recalled,
+    Received,
+    Signalled,
+    World,
+    Written,
+)
+from ps.errors import ClusterError, Interrupted, revive
+from ps.plan.model import Plan
+from ps.plan.placement import make_plan
+
+
+class Coordinator:
+    def __init__(self, course: Course, world: World) -> None:
+        self.finished = False
+        self._course = course
+        self._mesh = course.mesh
+        self._world = world
+        self._roster = Roster(world)
+        self._ledger: Ledger | None = None
+        self._chronicle: Chronicle | None = None
+        self._plan: Plan | None = None
+        self._epochs: Epochs | None = None  # set while the generation trains
+        self._failures = 0
+        self._causes: list[str] = []  # of the recovery under way
+        self._suspect_link: str | None = None
+        self._troubled_since = self._assembled_at = 0.0
+        self._furthest = 0  # the latest step that any worker has computed
+        self._signal: tuple[int, float] | None = None  # its number, and when patience ends
+        self._roster.launch(course.workers)
+        self._open(generation=1)
+
+    def handle(self, event: Event) -> None:
+        """Raises a `MeshError` when the fit cannot go on."""
+        match event:
+            case Received() if self._roster.holds(event.member):
+                self._receive(event)
+            case Received(member):
+                self._world.drop(member)
+            case Lost(member, reason) if self._roster.holds(member):
+                self._lose(member.rank, reason)
+            case Written(snapshot, at) if self._ledger:
+                self._ledger.written(snapshot, at)
+            case Signalled(number):
+                patience = 0 if self._signal else self._mesh.heartbeat_timeout
+                self._signal = number, self._world.now() + patience
+        if self._signal and (not self._epochs or self._world.now() >= self._signal[1]):
+            raise Interrupted(self._signal[0])
+        next(self._script, None)
+
+    def _receive(self, event: Received) -> None:
+        rank, message = event.member.rank, event.message
+        match message:
+            case m.Hello():
+                self._roster.greet(message)
+            case m.Loaded() if not self._roster.admit(rank, message):
+                self._causes.append("the source gave other rows when it was read again")
+                self._relaunch(self._roster.workers)
+                self._next_generation()
+            case m.Failed(kind, text):
+                raise revive(kind, text)
+            case m.Done() | m.Beat() | m.Held() | m.LinkDown() if (
+                message.generation != self._rounds.generation
+            ):
+                pass
+            case m.Done():
+                self._rounds.answered(rank, message, event.payload)
+            case m.Beat(_, step) if self._epochs:
+                self._rounds.beat(rank, message)
+                self._furthest = max(self._furthest, step)
+                self._world.show(self._furthest, self._epochs.total_steps)
+            case m.Held(_, snapshot, owner) if self._ledger:
+                self._ledger.held(snapshot, owner, rank, event.at)
+            case m.LinkDown(_, peer, reason):
+                other = "the driver" if peer == m.COORDINATOR else self._roster.places[peer]
+                self._note_trouble()
+                self._suspect_link = (
+                    f"the link between {self._roster.places[rank]} and {other} broke: {reason}"
+                )
+                self._next_generation()
+
+    # The script
+
+    def _run(self) -> Script[None]:
+        yield from self._assemble()
+        self._ledger = self._ledger or Ledger(self._course.pace, self._world.now())
+        ledger = self._ledger
+        censuses = self._roster.censuses()
+        check_rows(censuses, self._course.validates)
+        recalled = None if ledger.committed else self._world.recall(censuses)
+        epochs = yield from self._restore(ledger, recalled)
+        self._epochs = epochs
+        if ledger.committed:  # make up for the copies that were lost
+            yield from epochs.save(Save.SNAPSHOT)
+        yield from epochs.run(stopping=lambda: self._signal is not None)
+        if self._signal:
+            raise Interrupted(self._signal[0])
+        self.finished = True
+
+    def _assemble(self) -> Script[None]:
+        roster, timeout = self._roster, self._mesh.start_timeout
+        while roster.loading:
+            yield
+            if roster.overdue(timeout):
+                self._shrink()
+        self._assembled_at = self._world.now()
+
+    def _shrink(self) -> None:
+        roster = self._roster
+        wanted, found = len(roster.places), len(roster.places) - len(roster.absent)
+        shortage = (
+            f"{wanted} task slots are needed, but after start_timeout="
+            f"{self._mesh.start_timeout:g} s only {found} were found"
+        )
+        workers = roster.workers - len(roster.absent)
+        if workers < (self._mesh.min_workers or self._course.workers):
+            raise ClusterError(
+                "; ".join([*self._causes, shortage])
+                + ": add executors, raise start_timeout, or lower workers or min_workers"
+            )
+        self._world.notice(f"{shortage}; going on with workers={workers}")
+        self._relaunch(workers)
+
+    def _restore(self, ledger: Ledger, recalled: Recalled | None) -> Script[Epochs]:
+        course, world, roster, rounds = self._course, self._world, self._roster, self._rounds
+        snapshot = ledger.committed
+        progress = recalled.progress if recalled else snapshot and snapshot.progress
+        assert progress
+        self._plan = plan = (
+            self._plan or (recalled and recalled.plan) or make_plan(course.layout, roster.workers)
+        )
+        rows = tuple(census.rows for census in roster.censuses())
+        assigned = yield from rounds.ask(
+            m.Assigned,
+            lambda rank: m.Assign(
+                rounds.generation, plan, rows, world.listen_host(roster.places[rank].member)
+            ),
+        )
+        if self._suspect_link:  # every node has answered, so the fault lay between them
+            self._count_failure(self._suspect_link)
+
+        self._chronicle = chronicle = self._chronicle or Chronicle(progress.history)
+        epochs = Epochs(course, world, roster, rounds, ledger, chronicle, plan, progress)
+        step = progress.base + progress.step
+        addresses = tuple(answer.address for answer, _ in assigned)
+        number = snapshot.number if snapshot else None
+        order = m.Restore(addresses, step, epochs.total_steps, epochs.scores(), number, ())
+        gifts = ledger.handovers() if snapshot else {}
+        yield from rounds.ask(
+            m.Done,
+            lambda rank: replace(order, give_to=tuple(gifts.get(rank, ()))),
+            lambda rank: recalled.part(plan, rank) if recalled else b"",
+        )
+        yield from rounds.ask(m.Done, m.Share(step))
+
+        if self._causes:
+            chronicle.recoveries[min(chronicle.announced + 1, course.epochs)] += 1
+            epochs.progress = replace(progress, history=chronicle.counted(progress.history))
+            source = "the snapshot at " if snapshot else "the checkpoint at " if step else ""
+            self._report_recovery(f"{source}{progress}", step)
+        self._furthest = step
+        return epochs
+
+    # Setbacks
+
+    def _lose(self, rank: int, reason: str) -> None:
+        self._note_trouble()
+        self._count_failure(f"{self._roster.places[rank]} was lost: {reason}")
+        if self._ledger:
+            self._ledger.forget(rank)
+        self._roster.replace(rank)
+        self._next_generation()
+
+    def _note_trouble(self) -> None:
+        if not self._causes and not self._suspect_link:
+            self._troubled_since = self._world.now()
+
+    def _count_failure(self, cause: str) -> None:
+        self._suspect_link = None
+        self._failures += 1
+        if self._failures > self._mesh.max_failures:
+            raise ClusterError(
+                f"{cause}. That is failure {self._failures}, and max_failures="
+                f"{self._mesh.max_failures}"
+            )
+        self._causes.append(cause)
+        self._world.notice(f"{cause}; recovering")
+
+    def _report_recovery(self, source: str, step: int) -> None:
+        now = self._world.now()
+        self._world.notice(
+            f"recovered in {now - self._troubled_since:.1f} s ({now - self._assembled_at:.2f} s "
+            f"after the last node was ready), from {source}, with about "
+            f"{max(0, self._furthest - step)} steps to replay; the cause: {'; '.join(self._causes)}"
+        )
+        self._causes = []
+
+    def _relaunch(self, workers: int) -> None:
+        """The rows are dealt out anew, so no snapshot and no plan fits any more."""
+        self._roster.launch(workers)
+        self._plan = None
+        if self._ledger:
+            self._ledger.committed = None
+
+    def _next_generation(self) -> None:
+        if self._ledger:
+            self._ledger.abandon()
+        self._open(self._rounds.generation + 1)
+
+    def _open(self, generation: int) -> None:
+        self._epochs = None
+        self._rounds = Rounds(self._world, self._roster, generation, self._mesh.heartbeat_timeout)
+        self._script = self._run()

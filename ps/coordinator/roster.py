@@ -1,0 +1,98 @@
+"""Membership: which process holds each rank."""
+
+from dataclasses import dataclass
+
+from ps.coordinator.world import Member, World
+from ps.errors import DataError
+from ps.messages import Census, Hello, Loaded
+
+
+@dataclass
+class Place:
+    member: Member
+    census: Census | None = None  # of this rank's rows, as first loaded
+    hello: Hello | None = None
+    device: str | None = None  # known once it has loaded
+
+    def __str__(self) -> str:
+        return f"worker {self.member.rank}" + (f" on {self.hello.host}" if self.hello else "")
+
+
+class Roster:
+    """Only the incarnation that was launched last may hold a rank. Any other is fenced off."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._incarnation = 0
+        self._waiting_since = 0.0
+        self.places: list[Place] = []
+        self.workers = 0
+        self.absent: set[int] = set()  # launched, but not yet heard from
+        self.loading: set[int] = set()  # the absent ones too
+
+    def launch(self, workers: int) -> None:
+        for place in self.places:
+            self._world.drop(place.member)
+        self._incarnation += 1
+        self.workers = workers
+        self._waiting_since = self._world.now()
+        self.places = [Place(Member(rank, self._incarnation)) for rank in range(workers)]
+        self.absent = set(range(len(self.places)))
+        self.loading = set(self.absent)
+        self._world.launch(workers, self._incarnation)
+
+    def replace(self, rank: int) -> None:
+        old = self.places[rank]
+        self._world.drop(old.member)
+        self._incarnation += 1
+        self.places[rank] = Place(Member(rank, self._incarnation), old.census)
+        self._waiting_since = self._world.now()
+        self.absent.add(rank)
+        self.loading.add(rank)
+        self._world.replace(self.places[rank].member)
+
+    def holds(self, member: Member) -> bool:
+        return 0 <= member.rank < len(self.places) and self.places[member.rank].member == member
+
+    def greet(self, hello: Hello) -> None:
+        place = self.places[hello.rank]
+        place.hello = hello
+        self.absent.discard(hello.rank)
+        self._world.welcome(place.member)
+
+    def admit(self, rank: int, loaded: Loaded) -> bool:
+        """False if a replacement was given other rows than its predecessor."""
+        place = self.places[rank]
+        if place.census not in (None, loaded.census):
+            return False
+        place.census, place.device = loaded.census, loaded.device
+        self.loading.discard(rank)
+        return True
+
+    def overdue(self, timeout: float) -> bool:
+        """Has a node been waiting this long for a slot?"""
+        if self.absent and self._world.is_preparing():
+            self._waiting_since = self._world.now()
+        return bool(self.absent) and self._world.now() - self._waiting_since > timeout
+
+    def censuses(self) -> list[Census]:
+        return [place.census or Census() for place in self.places[: self.workers]]
+
+    def locations(self) -> list[tuple[str, str]]:
+        return [(place.hello.host, place.hello.executor) for place in self.places if place.hello]
+
+
+def check_rows(censuses: list[Census], validates: bool) -> None:
+    skipped = sum(census.skipped for census in censuses)
+    after = f" once {skipped} invalid rows are skipped" if skipped else ""
+    if not any(census.rows for census in censuses):
+        raise DataError(f"the training data has no rows{after}")
+    if validates and not any(census.validation_rows for census in censuses):
+        raise DataError(f"the validation data has no rows{after}")
+    shapes: dict[str, tuple[int, ...]] = {}
+    for census in censuses:
+        for name, shape in census.shapes.items():
+            if shapes.setdefault(name, shape) != shape:
+                raise DataError(
+                    f"arrays differ in length: rows give {name} of shape {shapes[name]} and {shape}"
+                )

@@ -1,0 +1,65 @@
+"""One round: an order to every node, and the wait for every answer."""
+
+import math
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from ps.coordinator.roster import Roster
+from ps.coordinator.world import Payload, World
+from ps.messages import Beat, Done, Message, Train
+
+T = TypeVar("T")
+D = TypeVar("D", bound=Done)
+Script = Generator[None, None, T]  # yields whenever it must wait for the next event
+
+
+class Rounds:
+    """The rounds of one generation. A round that makes no headway says whom it waits for."""
+
+    def __init__(self, world: World, roster: Roster, generation: int, patience: float) -> None:
+        self.generation = generation
+        self._world = world
+        self._roster = roster
+        self._patience = patience
+        self._answers: dict[int, tuple[Done, Payload]] = {}
+        self._steps: dict[int, int] = {}
+        self._headway = world.now()
+
+    def ask(
+        self,
+        answer: type[D],
+        order: Message | Callable[[int], Message],
+        payload: Payload | Callable[[int], Payload] = b"",
+    ) -> Script[list[tuple[D, Payload]]]:
+        """`order` and `payload` may be functions of the rank. Answers come in order of rank."""
+        places = self._roster.places
+        self._answers = {}
+        for rank, place in enumerate(places):
+            message = order(rank) if callable(order) else order
+            self._world.send(place.member, message, payload(rank) if callable(payload) else payload)
+        self._headway = self._world.now()
+        while len(self._answers) < len(places):
+            if (stalled := self._world.now() - self._headway) > self._patience:
+                self._world.notice(f"{self._waiting_for(message)}, busy for {stalled:.0f} s")
+                self._patience *= 2
+            yield
+        ordered = [self._answers[rank] for rank in range(len(places))]
+        typed = [(done, data) for done, data in ordered if isinstance(done, answer)]
+        assert len(typed) == len(ordered)
+        return typed
+
+    def answered(self, rank: int, done: Done, payload: Payload) -> None:
+        self._answers[rank] = done, payload
+        self._headway = self._world.now()
+
+    def beat(self, rank: int, beat: Beat) -> None:
+        if beat.step != self._steps.get(rank):
+            self._steps[rank] = beat.step
+            self._headway = self._world.now()
+
+    def _waiting_for(self, order: Message) -> str:
+        silent = [rank for rank in range(len(self._roster.places)) if rank not in self._answers]
+        rank = min(silent, key=lambda rank: self._steps.get(rank, math.inf))
+        training = isinstance(order, Train) and rank in self._steps
+        what = f"step {self._steps[rank] + 1}" if training else f"the order {type(order).__name__}"
+        return f"{what} waits for {self._roster.places[rank]}"

@@ -1,0 +1,121 @@
+"""All that passes between the coordinator's machine and the outside: events in, requests out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ps.mesh import Mesh
+from ps.messages import Census, Message
+from ps.plan.model import Layout, Plan
+from ps.state.progress import Progress, Record
+
+Payload = bytes | memoryview
+
+
+class Member(NamedTuple):
+    """One process's claim on a rank. Every launch gets a higher incarnation."""
+
+    rank: int
+    incarnation: int
+
+
+class Received(NamedTuple):
+    member: Member
+    message: Message
+    payload: Payload
+    at: float
+
+
+class Lost(NamedTuple):
+    member: Member
+    reason: str
+
+
+class Written(NamedTuple):
+    """A checkpoint is complete in storage."""
+
+    snapshot: int
+    at: float
+
+
+class Signalled(NamedTuple):
+    number: int
+
+
+class Tick(NamedTuple):
+    pass
+
+
+Event = Received | Lost | Written | Signalled | Tick
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How time is divided between training and saving it."""
+
+    leg: float = 2.0  # seconds of training between two chances to save or stop
+    snapshot_gap: float = 2.0  # the least time between two, inside an epoch
+    checkpoint_gap: float = 10.0
+    share: float = 0.02  # of the time: for snapshots, and again for checkpoints
+    credit: float = 0.1  # seconds that each may spend ahead of its share
+
+
+@dataclass(frozen=True)
+class Course:
+    """What the machine needs to know of the recipe."""
+
+    mesh: Mesh
+    workers: int
+    layout: Layout
+    batch_size: int
+    epochs: int
+    validates: bool = False
+    plateau: str | None = None  # the entry of a record that plateau schedulers watch
+    pace: Pace = Pace()
+
+
+class Recalled(NamedTuple):
+    progress: Progress
+    plan: Plan | None  # the plan that it was saved under, if that still fits
+    part: Callable[[Plan, int], Payload]
+
+
+class World(Protocol):
+    def now(self) -> float: ...
+
+    def launch(self, workers: int, incarnation: int) -> None:
+        """End all nodes, spread the rows over `workers`, and start every node anew."""
+
+    def replace(self, member: Member) -> None:
+        """End whatever runs as this rank, and start it again on the same rows."""
+
+    def is_preparing(self) -> bool:
+        """Is the cluster still at work on the rows? If so, nobody is waiting for a slot yet."""
+
+    def welcome(self, member: Member) -> None: ...
+
+    def send(self, member: Member, message: Message, payload: Payload = b"") -> None: ...
+
+    def drop(self, member: Member) -> None: ...
+
+    def listen_host(self, member: Member) -> str:
+        """The address at which the other nodes can reach this one."""
+
+    def recall(self, censuses: Sequence[Census]) -> Recalled:
+        """The latest stored state from which workers with these rows can go on; else the start."""
+
+    def write_checkpoint(
+        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[Census]
+    ) -> None:
+        """Store the parts of this snapshot as they come in, then report `Written`."""
+
+    def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload: ...
+
+    def merge_scores(self, scores: Sequence[Payload]) -> Record: ...
+
+    def announce(self, history: Sequence[Record]) -> None:
+        """Tell the user of the last record."""
+
+    def show(self, step: int, total: int) -> None: ...
+
+    def notice(self, text: str) -> None: ...

@@ -1,0 +1,60 @@
+"""Every error that psmesh raises."""
+
+import signal
+import traceback
+from pathlib import Path
+
+
+class MeshError(Exception):
+    """The base of all our errors."""
+
+
+class SettingsError(MeshError, ValueError):
+    """A setting is wrong, or at odds with another, the model or the cluster."""
+
+
+class DataError(MeshError, ValueError):
+    """The rows cannot be used as they are."""
+
+
+class TrainingError(MeshError):
+    """The user's code raised, or the numbers stopped being finite. A retry would repeat it."""
+
+
+class ClusterError(MeshError):
+    """Nodes could not be started, reached or kept alive."""
+
+
+class StorageError(MeshError):
+    """A checkpoint or a saved model could not be written or read."""
+
+
+class ProtocolError(MeshError):
+    """The other end of a link broke the wire protocol."""
+
+
+class Interrupted(MeshError):
+    """A signal ended the fit. Callers see `KeyboardInterrupt` or `SystemExit` instead."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.number = number
+
+
+def describe(error: BaseException, where: str) -> tuple[str, str]:
+    """Put an error into words that `revive` turns back into an error in another process."""
+    if isinstance(error, MeshError):
+        return type(error).__name__, f"{where}: {error}"
+    report = traceback.TracebackException.from_exception(error)
+    ours = [i for i, frame in enumerate(report.stack) if _PACKAGE in Path(frame.filename).parents]
+    if ours and ours[-1] + 1 < len(report.stack):  # begin where we called the user's code
+        del report.stack[: ours[-1] + 1]
+    return TrainingError.__name__, f"{where} failed:\n{''.join(report.format()).rstrip()}"
+
+
+def revive(kind: str, text: str) -> MeshError:
+    known = {cls.__name__: cls for cls in MeshError.__subclasses__()}
+    return known.get(kind, MeshError)(text)
+
+
+_PACKAGE = Path(__file__).parent

@@ -1,0 +1,219 @@
+"""Everything that is said on a link. Bulk data rides beside a message, as its payload.
+
+The coordinator works in rounds: it gives every node an order, and waits for every answer.
+"""
+
+from msgspec import Struct
+
+from ps.plan.model import Plan
+
+Address = tuple[str, int]
+COORDINATOR = -1  # stands where a rank would
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Census(Struct, frozen=True):
+    """What a worker found in its partition."""
+
+    rows: int = 0
+    validation_rows: int = 0
+    skipped: int = 0
+    fingerprint: int = 0  # a sum over rows modulo 2**64, so it ignores order and partitioning
+    shapes: dict[str, tuple[int, ...]] = {}  # of one row, by column
+
+
+class Tally(Struct, frozen=True):
+    """What one worker has trained on in this epoch."""
+
+    rows: int = 0
+    loss: float = 0.0  # summed, to be divided by `weight`
+    weight: float = 0.0
+
+
+# On any link
+
+
+class Ping(Message, frozen=True):
+    """Keeps a quiet link from being taken for a dead one."""
+
+
+class Peer(Message, frozen=True):
+    """Opens a link that lives for one generation."""
+
+    generation: int
+    rank: int
+
+
+# Joining
+
+
+class Hello(Message, frozen=True):
+    rank: int
+    incarnation: int
+    host: str
+    executor: str
+    pid: int
+
+
+class Welcome(Message, frozen=True):
+    """Payload: the pickled recipe. `path` is where the driver found its modules."""
+
+    path: tuple[str, ...]
+
+
+class Loaded(Message, frozen=True):
+    census: Census
+    device: str
+
+
+# Orders
+
+
+class Assign(Message, frozen=True):
+    """Drop whatever you are doing, and open a listener for a new generation."""
+
+    generation: int
+    plan: Plan
+    rows: tuple[int, ...]  # by worker
+    host: str
+
+
+class Restore(Message, frozen=True):
+    """Go back to a snapshot or, if `snapshot` is None, to the state in the payload."""
+
+    addresses: tuple[Address, ...]
+    step: int
+    total_steps: int
+    scores: tuple[float, ...]  # for a plateau scheduler: one for each finished epoch
+    snapshot: int | None
+    give_to: tuple[int, ...]  # replacements whose predecessor's part you are to hand over
+
+
+class Share(Message, frozen=True):
+    """Owners publish their shards as they stand after `step`; workers take them."""
+
+    step: int
+
+
+class Train(Message, frozen=True):
+    """Run one leg: steps `start:stop` of an epoch that began after `base` steps."""
+
+    epoch: int
+    base: int
+    start: int
+    stop: int
+
+
+class Validate(Message, frozen=True):
+    """Take the merged buffers in the payload, and score the validation rows."""
+
+
+class Observe(Message, frozen=True):
+    """Tell plateau schedulers how the epoch went."""
+
+    score: float
+
+
+class Snapshot(Message, frozen=True):
+    """Copy your state, and send it on in the background. Older snapshots go, but for `keep`."""
+
+    snapshot: int
+    keepers: tuple[int, ...]
+    keep: int | None
+
+
+# Answers
+
+
+class Done(Message, frozen=True):
+    """After `Validate`, the payload holds the worker's scores."""
+
+    generation: int
+
+
+class Assigned(Done, frozen=True):
+    address: Address
+
+
+class Trained(Done, frozen=True):
+    """At an epoch's end, the payload holds the buffers that training changed."""
+
+    tally: Tally
+    bytes_sent: int
+
+
+class Copied(Done, frozen=True):
+    bytes_sent: int
+
+
+# Reports
+
+
+class Beat(Message, frozen=True):
+    generation: int
+    step: int  # how many this worker has computed
+
+
+class Held(Message, frozen=True):
+    """The sender now keeps `owner`'s part of a snapshot."""
+
+    generation: int
+    snapshot: int
+    owner: int
+
+
+class LinkDown(Message, frozen=True):
+    generation: int
+    peer: int
+    reason: str
+
+
+class Failed(Message, frozen=True):
+    """An error that a retry would only repeat."""
+
+    kind: str
+    text: str
+
+
+# Between nodes
+
+
+class Push(Message, frozen=True):
+    """Payload: a shard's mean gradient over rows that weigh `weight`; none if that is 0."""
+
+    shard: int
+    step: int
+    weight: float
+    unused: tuple[int, ...] = ()  # the pieces that got no gradient
+
+
+class Norm(Message, frozen=True):
+    """The squared norm of one owner's gradients."""
+
+    step: int
+    value: float
+
+
+class Publish(Message, frozen=True):
+    """Payload: a shard's weights after `step` steps."""
+
+    shard: int
+    step: int
+
+
+class Part(Message, frozen=True):
+    """Payload: `owner`'s packed state."""
+
+    snapshot: int
+    owner: int
+
+
+AnyMessage = (
+    Ping | Peer | Hello | Welcome | Loaded
+    | Assign | Restore | Share | Train | Validate | Observe | Snapshot
+    | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed
+    | Push | Norm | Publish | Part
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Authenticated TCP links that carry messages and raw bytes."""

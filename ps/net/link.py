@@ -1,0 +1,161 @@
+"""One connection. Any thread may send; the network's thread reads and closes."""
+
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from ps.errors import ProtocolError
+from ps.messages import Message, Ping
+from ps.net.frames import Payload, Pool, Reader, frame, read_frames
+from ps.net.trust import handshake
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_TLS_WRITE = 1 << 18  # a TLS write reports no progress until all of it is out
+
+
+class Handler(Protocol):
+    """Told, on the network's thread, what happens on a link."""
+
+    def received(self, link: "Link", message: Message, payload: Payload) -> None: ...
+
+    def closed(self, link: "Link", reason: str) -> None: ...
+
+
+class Link:
+    def __init__(
+        self,
+        sock: socket.socket,
+        handler: Handler,
+        secret: bytes,
+        pool: Pool,
+        changed: Callable[["Link"], None],
+        *,
+        dialled: bool,
+    ) -> None:
+        self.socket = sock
+        self.handler = handler
+        self.dialled = dialled
+        self.trusted = False
+        self.ended: str | None = None  # why
+        self.opened = self.heard = self.spoke = time.monotonic()
+        self.local_host: str = sock.getsockname()[0]
+        self.remote_host: str = "" if dialled else sock.getpeername()[0]
+        self._changed = changed  # asks the network to look at `ended` and `backlogged`
+        self._outbox: deque[memoryview] = deque()
+        self._held: list[memoryview] = []  # frames that wait for the handshake
+        self._negotiating = False  # TLS must hear from the other end before it can write
+        self._lock = threading.RLock()
+        self._tls = isinstance(sock, ssl.SSLSocket)
+        # A TLS session has one state for both directions.
+        self._read_lock: AbstractContextManager[object] = self._lock if self._tls else nullcontext()
+        self._reader = self._read(secret, pool)
+        self._unfilled = next(self._reader)
+
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._outbox) and not self._negotiating
+
+    def send(self, message: Message, payload: Payload = b"") -> int:
+        """Write what the socket takes now and queue the rest. Returns the frame's size."""
+        buffers = frame(message, payload)
+        with self._lock:
+            if self.trusted:
+                self._write(buffers)
+            else:
+                self._held += buffers
+        return sum(map(len, buffers))
+
+    def close(self, reason: str = "closed by this end") -> None:
+        if self.ended is None:
+            self.ended = reason
+            self._changed(self)
+
+    def ping(self) -> None:
+        """Show a sign of life, also while the network's thread is busy with an update."""
+        with self._lock:
+            if self._outbox:
+                self.flush()
+            elif self.trusted:
+                self.send(Ping())
+
+    def flush(self) -> None:
+        with self._lock:
+            self._negotiating = False
+            try:
+                while self._outbox and self.ended is None:
+                    head = self._outbox[0]
+                    sent = self._send_some(head)
+                    self.spoke = time.monotonic()
+                    if sent == len(head):
+                        self._outbox.popleft()
+                    else:
+                        self._outbox[0] = head[sent:]
+            except _WOULD_BLOCK as reason:
+                self._negotiating = isinstance(reason, ssl.SSLWantReadError)
+            except OSError as error:
+                self.close(error.strerror or str(error))
+
+    def fill(self) -> None:
+        """Read all that has arrived, and deliver each whole frame."""
+        while self.ended is None:
+            try:
+                with self._read_lock:
+                    count = self.socket.recv_into(self._unfilled)
+            except _WOULD_BLOCK:
+                return
+            except OSError as error:
+                self.close(error.strerror or str(error))
+                return
+            if not count:
+                self.close("the connection was closed")
+                return
+            self.heard = time.monotonic()
+            try:
+                self._unfilled = self._unfilled[count:] or next(self._reader)
+            except ProtocolError as error:
+                self.close(str(error))
+
+    def release(self) -> None:
+        with self._lock:
+            self.ended = self.ended or "closed by this end"
+            self.socket.close()
+            self._outbox.clear()
+        self._reader.close()
+
+    def _send_some(self, data: memoryview) -> int:
+        if self._tls:
+            return self.socket.send(data[:_TLS_WRITE])
+        # A header and its payload should wake the receiver once.
+        return self.socket.send(data, _MORE if len(self._outbox) > 1 else 0)
+
+    def _write(self, buffers: list[memoryview]) -> None:
+        with self._lock:
+            if self.ended is not None:
+                return
+            was_idle = not self._outbox
+            self._outbox.extend(buffers)
+            self.flush()
+            if was_idle and self._outbox:
+                self._changed(self)
+
+    def _read(self, secret: bytes, pool: Pool) -> Reader:
+        yield from handshake(
+            secret, lambda data: self._write([memoryview(data)]), dialled=self.dialled
+        )
+        with self._lock:
+            self.trusted = True
+            self._write(self._held)
+            self._held = []
+        yield from read_frames(self._deliver, pool)
+
+    def _deliver(self, message: Message, payload: Payload) -> None:
+        if not isinstance(message, Ping):
+            self.handler.received(self, message, payload)
+
+
+_MORE: int = getattr(socket, "MSG_MORE", 0)

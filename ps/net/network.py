@@ -1,0 +1,198 @@
+"""A process's sockets: one thread serves them all, and a second keeps up their heartbeats."""
+
+import contextlib
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Self
+
+from ps.errors import ClusterError
+from ps.messages import Address
+from ps.net.frames import Pool
+from ps.net.link import Handler, Link
+from ps.net.trust import Credentials
+
+HANDSHAKE_SECONDS = 5.0
+MAX_STRANGERS = 256  # accepted links still in their handshake; the oldest makes room
+
+
+class Network:
+    """A link that is silent for `timeout` seconds is closed. `on_error` hears what handlers
+    raise, and `on_pulse` is called a few times a second."""
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        timeout: float,
+        on_error: Callable[[Exception], None],
+        on_pulse: Callable[[], None],
+    ) -> None:
+        self._secret = credentials.secret
+        self._contexts = {side: credentials.tls_context(server=not side) for side in (True, False)}
+        self._timeout = timeout
+        self._period = min(0.25, timeout / 8)
+        self._on_error = on_error
+        self._on_pulse = on_pulse
+        self._pool = Pool()
+        self._links: dict[Link, int] = {}  # with the events that the selector watches
+        self._strangers: dict[Link, None] = {}
+        self._calls: deque[Callable[[], None]] = deque()
+        self._closing = threading.Event()
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        self._selector.register(self._bell, EVENT_READ, lambda _: self._bell.recv(4096))
+        self._threads = [
+            threading.Thread(target=self._serve, name="psmesh-network", daemon=True),
+            threading.Thread(target=self._pulse, name="psmesh-pulse", daemon=True),
+        ]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._soon(self._closing.set)
+        for thread in self._threads:
+            thread.join()
+        while self._calls:
+            self._calls.popleft()()
+        for link in self._links:
+            link.release()
+        for key in list(self._selector.get_map().values()):
+            assert isinstance(key.fileobj, socket.socket)
+            key.fileobj.close()
+        self._selector.close()
+        self._rope.close()
+
+    def listen(self, host: str, handler: Handler) -> socket.socket:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            raise ClusterError(f"cannot listen on {host}: {error}") from None
+        listener.setblocking(False)
+
+        def watch() -> None:
+            self._selector.register(listener, EVENT_READ, lambda _: self._accept(listener, handler))
+
+        self._soon(watch)
+        return listener
+
+    def stop_listening(self, listener: socket.socket) -> None:
+        def stop() -> None:
+            self._selector.unregister(listener)
+            listener.close()
+
+        self._soon(stop)
+
+    def dial(self, address: Address, handler: Handler) -> Link:
+        """Returns at once. What is sent waits for the handshake; a failure goes to `handler`."""
+        try:
+            family, kind, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+            sock = socket.socket(family, kind)
+        except OSError as error:
+            raise ClusterError(f"cannot connect to {address[0]}: {error}") from None
+        sock.setblocking(False)
+        if context := self._contexts[True]:
+            sock = context.wrap_socket(sock, do_handshake_on_connect=False)
+        sock.connect_ex(resolved)
+        return self._adopt(sock, handler, dialled=True)
+
+    def _accept(self, listener: socket.socket, handler: Handler) -> None:
+        try:
+            sock, _ = listener.accept()
+        except OSError:
+            return  # the caller has hung up already
+        try:
+            sock.setblocking(False)
+            if context := self._contexts[False]:
+                sock = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+            link = self._adopt(sock, handler, dialled=False)
+        except OSError:
+            sock.close()
+            return
+        self._strangers = {s: None for s in self._strangers if not s.trusted and not s.ended}
+        self._strangers[link] = None
+        if len(self._strangers) > MAX_STRANGERS:
+            next(iter(self._strangers)).close("too many unauthenticated connections")
+
+    def _adopt(self, sock: socket.socket, handler: Handler, *, dialled: bool) -> Link:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link = Link(sock, handler, self._secret, self._pool, self._review_soon, dialled=dialled)
+
+        def watch() -> None:
+            self._links[link] = EVENT_READ
+            self._selector.register(sock, EVENT_READ, partial(self._ready, link))
+            self._review(link)
+
+        self._soon(watch)
+        return link
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        """Have the network's thread make a call. Only that thread touches the selector."""
+        self._calls.append(call)
+        if threading.current_thread() is not self._threads[0]:
+            with contextlib.suppress(OSError):  # full, so it is awake; or closed, so it is gone
+                self._rope.send(b"\0")
+
+    def _review_soon(self, link: Link) -> None:
+        self._soon(partial(self._review, link))
+
+    def _review(self, link: Link) -> None:
+        if link not in self._links:
+            return
+        if link.ended is not None:
+            del self._links[link]
+            self._selector.unregister(link.socket)
+            link.release()
+            link.handler.closed(link, link.ended)
+            return
+        events = EVENT_READ | (EVENT_WRITE if link.backlogged else 0)
+        if events != self._links[link]:
+            self._links[link] = events
+            self._selector.modify(link.socket, events, partial(self._ready, link))
+
+    def _ready(self, link: Link, events: int) -> None:
+        if events & EVENT_READ:
+            link.fill()
+        if events & EVENT_WRITE or not link.trusted:
+            link.flush()
+            self._review(link)
+
+    def _serve(self) -> None:
+        next_check = 0.0
+        while not self._closing.is_set():
+            # Read before the poll: if this thread was busy, what came meanwhile is heard first.
+            now = time.monotonic()
+            try:
+                for key, events in self._selector.select(0 if self._calls else self._period):
+                    key.data(events)
+                if now >= next_check:
+                    next_check = now + self._period
+                    self._close_silent(now)
+                while self._calls:
+                    self._calls.popleft()()
+            except Exception as error:
+                self._on_error(error)
+
+    def _close_silent(self, now: float) -> None:
+        for link in self._links:
+            if now - link.heard > self._timeout:
+                link.close(f"silent for {now - link.heard:.0f} s")
+            elif not link.trusted and not link.dialled and now - link.opened > HANDSHAKE_SECONDS:
+                link.close("no handshake")
+
+    def _pulse(self) -> None:
+        while not self._closing.wait(self._period):
+            self._on_pulse()
+            quiet_since = time.monotonic() - self._timeout / 4
+            for link in list(self._links):
+                if link.spoke < quiet_since:
+                    link.ping()

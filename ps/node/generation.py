@@ -1,0 +1,136 @@
+"""What a node does for each of the coordinator's orders, from one `Assign` to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from ps import messages as m
+from ps.errors import ProtocolError
+from ps.net.frames import Payload
+from ps.net.network import Network
+from ps.node.exchange import Exchange
+from ps.node.monitor import Monitor
+from ps.node.peers import Peers
+from ps.recipe import Recipe
+from ps.server.machine import Server
+from ps.server.shards import Shards
+from ps.state.packing import pack, unpack
+from ps.state.parts import Part
+from ps.worker.worker import Worker
+
+
+@dataclass
+class Outfit:
+    """What a node keeps through a recovery."""
+
+    rank: int
+    recipe: Recipe
+    device: torch.device
+    worker: Worker | None
+    network: Network
+    monitor: Monitor
+    coordinator: m.Address
+    report: Callable[[m.Message, Payload], object]
+    shelf: dict[tuple[int, int], Payload] = field(default_factory=dict)  # by snapshot and owner
+
+
+class Generation:
+    def __init__(self, node: Outfit, assign: m.Assign) -> None:
+        self._node = node
+        self._assign = assign
+        self.number = assign.generation
+        self.step = 0
+        me = m.Peer(self.number, node.rank)
+        self._peers = Peers(node.network, me, assign.host, self._from_peer, self._link_down)
+        node.report(m.Assigned(self.number, self._peers.address), b"")
+
+    def close(self) -> None:
+        self._peers.close()
+
+    def obey(self, order: m.Message, payload: Payload) -> None:
+        worker = self._node.worker
+        answer: m.Done = m.Done(self.number)
+        result = b""
+        match order:
+            case m.Restore():
+                self._restore(order, payload)
+            case m.Share():
+                self._exchange.share()
+                self._catch_up(order.step)
+                self._exchange.take_bytes_sent()  # setting up is no part of any epoch
+            case m.Train():
+                buffers = worker.train(order) if worker else None
+                self._catch_up(order.base + order.stop)
+                tally = worker.tally if worker else m.Tally()
+                answer = m.Trained(self.number, tally, self._exchange.take_bytes_sent())
+                result = pack(buffers) if buffers else b""
+            case m.Validate():
+                buffers = unpack(payload) if len(payload) else {}
+                result = worker.validate(buffers) if worker else b""
+            case m.Observe():
+                self._shards.optimizers.observe(order.score)
+            case m.Snapshot():
+                answer = m.Copied(self.number, self._snapshot(order))
+            case _:
+                raise ProtocolError(f"{order} is not an order")
+        self._node.report(answer, result)
+
+    def _catch_up(self, step: int) -> None:
+        if self._node.worker:
+            self._node.worker.pull(step)
+            self._node.worker.step = step
+        self.step = step
+
+    def _restore(self, order: m.Restore, packed: Payload) -> None:
+        node, plan = self._node, self._assign.plan
+        self._peers.addresses = {
+            m.COORDINATOR: node.coordinator,
+            **dict(enumerate(order.addresses)),
+        }
+        if (snapshot := order.snapshot) is not None:
+            for owner in order.give_to:
+                self._peers.send(
+                    owner, m.Part(snapshot, owner), node.shelf[snapshot, owner], bulk=True
+                )
+            node.monitor.wait(lambda: (snapshot, node.rank) in node.shelf, self.number)
+            packed = node.shelf[snapshot, node.rank]
+        part: Part = unpack(packed)
+        self._shards = Shards(node.recipe, plan, node.rank, node.device, order.total_steps, part)
+        for score in order.scores:
+            self._shards.optimizers.observe(score)
+        server = Server(plan, node.rank, order.step, node.recipe.clip_norm, self._shards)
+        self._exchange = Exchange(plan, node.rank, self.number, server, self._peers, node.monitor)
+        if node.worker:
+            node.worker.join(plan, self._assign.rows, self._exchange, part["worker"])
+
+    def _snapshot(self, order: m.Snapshot) -> int:
+        node = self._node
+        with node.monitor:
+            for key in [k for k in node.shelf if k[0] not in (order.keep, order.snapshot)]:
+                del node.shelf[key]
+        part = Part(
+            slices=self._shards.slices(self.step),
+            groups=self._shards.optimizers.groups(),
+            worker=node.worker.state() if node.worker else {},
+        )
+        label, packed = m.Part(order.snapshot, node.rank), pack(part)
+        self._keep(label, packed)
+        return sum(self._peers.send(keeper, label, packed, bulk=True) for keeper in order.keepers)
+
+    def _keep(self, part: m.Part, packed: Payload) -> None:
+        with self._node.monitor:
+            self._node.shelf[part.snapshot, part.owner] = packed
+        self._node.report(m.Held(self.number, part.snapshot, part.owner), b"")
+
+    def _from_peer(self, sender: int, message: m.Message, payload: Payload) -> None:
+        match message:
+            case m.Push() | m.Publish() | m.Norm():
+                self._exchange.receive(sender, message, payload)
+            case m.Part():
+                self._keep(message, payload)
+            case _:
+                raise ProtocolError(f"{message} is not a message between nodes")
+
+    def _link_down(self, peer: int, reason: str) -> None:
+        self._node.report(m.LinkDown(self.number, peer, reason), b"")

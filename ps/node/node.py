@@ -1,0 +1,112 @@
+"""A node's life: join the fit, load the rows, and obey until the coordinator hangs up."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterable
+
+import torch
+
+from ps import messages as m
+from ps.errors import ClusterError, describe
+from ps.net.frames import Payload
+from ps.net.link import Link
+from ps.net.network import Network
+from ps.node.device import choose_device
+from ps.node.generation import Generation, Outfit
+from ps.node.monitor import Monitor, Superseded
+from ps.node.ticket import Seat, Ticket
+from ps.recipe import Recipe
+from ps.shipping import unpickle_code
+from ps.worker.spool import Chunk, spool_partition
+from ps.worker.worker import Worker
+
+
+def run_node(ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None) -> None:
+    """Returns when the fit no longer wants this node, leaving no thread, socket or file."""
+    _Node(ticket, seat).run(rows)
+
+
+class _Node:
+    def __init__(self, ticket: Ticket, seat: Seat) -> None:
+        self._ticket = ticket
+        self._seat = seat
+        self._monitor = Monitor()
+        self._orders: deque[tuple[int, m.Message, Payload]] = deque()
+        self._control: Link | None = None
+        self._outfit: Outfit | None = None
+        self._generation: Generation | None = None
+
+    def run(self, rows: Iterable[Chunk] | None) -> None:
+        ticket, seat = self._ticket, self._seat
+        network = Network(ticket.credentials, ticket.heartbeat_timeout, self._fail, self._beat)
+        with network, contextlib.suppress(Superseded):
+            self._control = control = network.dial(ticket.coordinator, self)
+            control.send(
+                m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, os.getpid())
+            )
+            try:
+                self._obey(self._prepare(network, control, rows))
+            except Exception as error:
+                self._fail(error)
+                self._monitor.wait(lambda: False)  # until the coordinator has read that
+        self._outfit = self._generation = None
+        if not control.trusted:
+            host, port = ticket.coordinator
+            raise ClusterError(
+                f"{seat.host} cannot reach the driver at {host} port {port}: {control.ended}"
+            )
+
+    def _prepare(self, network: Network, control: Link, rows: Iterable[Chunk] | None) -> Outfit:
+        seat = self._seat
+        self._monitor.wait(lambda: self._orders)
+        _, welcome, pickled = self._orders.popleft()
+        assert isinstance(welcome, m.Welcome)
+        recipe: Recipe = unpickle_code(pickled, welcome.path)
+        device = choose_device(recipe.device, seat.gpu, seat.rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        partition = spool_partition(rows or (), seat.scratch)
+        worker = None if rows is None else Worker(recipe, partition, seat.rank, device)
+        recipe.rehearse()  # torch imports a great deal for its first optimizer
+        control.send(m.Loaded(partition.census, str(device)))
+        coordinator = self._ticket.coordinator
+        self._outfit = Outfit(
+            seat.rank, recipe, device, worker, network, self._monitor, coordinator, control.send
+        )
+        return self._outfit
+
+    def _obey(self, outfit: Outfit) -> None:
+        while True:
+            self._monitor.wait(lambda: self._orders)
+            generation, order, payload = self._orders.popleft()
+            if generation != self._monitor.newest:
+                continue
+            if isinstance(order, m.Assign):
+                if self._generation:
+                    self._generation.close()
+                self._generation = Generation(outfit, order)
+                continue
+            assert self._generation
+            with contextlib.suppress(Superseded):
+                self._generation.obey(order, payload)
+
+    def received(self, link: Link, message: m.Message, payload: Payload) -> None:
+        with self._monitor:
+            if isinstance(message, m.Assign):
+                self._monitor.newest = message.generation
+            self._orders.append((self._monitor.newest, message, payload))
+
+    def closed(self, link: Link, reason: str) -> None:
+        with self._monitor:
+            self._monitor.over = True
+
+    def _beat(self) -> None:
+        generation, outfit = self._generation, self._outfit
+        if generation and outfit and outfit.worker:
+            outfit.report(m.Beat(generation.number, outfit.worker.step), b"")
+
+    def _fail(self, error: Exception) -> None:
+        assert self._control
+        where = f"worker {self._seat.rank} on {self._seat.host}"
+        self._control.send(m.Failed(*describe(error, where)))

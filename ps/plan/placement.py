@@ -1,0 +1,77 @@
+"""Cutting the parameters into shards, and choosing who keeps whose snapshot."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+
+from ps.plan.model import Layout, Piece, Plan, Shard
+
+# Small enough that a shard's push overlaps the rest of backward and its update stays in cache,
+# large enough to hide the fixed cost of a frame and of an optimizer call.
+SHARD_BYTES = 2 << 20
+_ALIGNMENT = 16  # elements: one vector register
+
+
+def make_plan(layout: Layout, workers: int) -> Plan:
+    owners = range(1 if layout.single_owner else workers)
+    shares = dict.fromkeys(owners, 1 / len(owners))
+    return Plan(layout, workers, cut_shards(layout, shares))
+
+
+def cut_shards(layout: Layout, shares: Mapping[int, float]) -> tuple[Shard, ...]:
+    """Deal the parameters out so that each owner gets about its share of the bytes.
+
+    They are taken last first, the order in which backward finishes their gradients, and each
+    shard goes to the owner that is furthest below its share.
+    """
+    total = layout.bytes
+    turns = math.ceil(max(shares.values()) * total / SHARD_BYTES)
+    order = sorted(range(len(layout.parameters)), key=lambda i: (layout.parameters[i].dtype, -i))
+    rest = [Piece(i, 0, layout.parameters[i].size) for i in reversed(order)]
+    filled = [(0.0, owner) for owner in sorted(shares)]
+    shards = []
+    while rest:
+        fraction, owner = heapq.heappop(filled)
+        due = shares[owner] * total
+        pieces, taken = _take(layout, rest, min(due / turns, due * (1 - fraction)))
+        shards.append(Shard(owner, pieces))
+        heapq.heappush(filled, (fraction + taken / due, owner))
+    return tuple(shards)
+
+
+def _take(layout: Layout, rest: list[Piece], wanted: float) -> tuple[tuple[Piece, ...], int]:
+    """Take pieces of one dtype off the end of `rest`, about `wanted` bytes and at least one."""
+    dtype = layout.parameters[rest[-1].parameter].dtype
+    pieces: list[Piece] = []
+    taken = 0
+    while rest and (not pieces or taken < wanted):
+        piece = rest[-1]
+        parameter = layout.parameters[piece.parameter]
+        room = max(1, math.ceil((wanted - taken) / parameter.itemsize / _ALIGNMENT)) * _ALIGNMENT
+        overflows = not parameter.divisible and piece.size > 2 * room
+        if pieces and (parameter.dtype != dtype or overflows):
+            break
+        rest.pop()
+        if parameter.divisible and piece.size > room:
+            rest.append(Piece(piece.parameter, piece.start + room, piece.stop))
+            piece = Piece(piece.parameter, piece.start, piece.start + room)
+        pieces.append(piece)
+        taken += piece.size * parameter.itemsize
+    return tuple(pieces), taken
+
+
+def choose_keepers(places: Sequence[tuple[str, str]], replicas: int) -> list[tuple[int, ...]]:
+    """For each node, given as (host, executor), the other nodes that keep its snapshot.
+
+    Nodes stand in a ring with neighbours side by side, and each looks across the ring in equal
+    strides. That reaches other hosts where there are enough, else other executors, and gives
+    every node the same number of copies to keep.
+    """
+    ring = sorted(range(len(places)), key=lambda rank: places[rank])
+    copies = min(replicas, len(ring))
+    strides = [copy * len(ring) // copies for copy in range(1, copies)]
+    keepers = {
+        rank: tuple(ring[(i + stride) % len(ring)] for stride in strides)
+        for i, rank in enumerate(ring)
+    }
+    return [keepers[rank] for rank in range(len(ring))]

@@ -1,0 +1,1 @@
+"""Servers: they average pushes, run the optimizer on their shards, and publish the weights."""

@@ -1,0 +1,233 @@
+"""The user's optimizers and schedulers, made to step any subset of the parameters."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ps.errors import MeshError, SettingsError
+from ps.plan.model import Layout, Parameter
+from ps.state.parts import Groups, Slots
+
+_ELEMENT_WISE = {
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
+    optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
+}  # fmt: skip
+_PER_TENSOR = {optim.Adafactor, optim.Muon}
+_FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are only sometimes used
+_KERNEL_CHOICE = {"fused", "foreach", "capturable", "differentiable"}
+_MEMBERS = {"params", "param_names"}
+_SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas"}
+
+
+def skeleton(model: nn.Module) -> nn.Module:
+    """A copy of `model` whose parameters are new objects over the same memory."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = twin = nn.Parameter(parameter.data, parameter.requires_grad)
+        twin.__dict__.update(parameter.__dict__)
+    return copy.deepcopy(model, memo)
+
+
+class Optimizers:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Callable[[nn.Module], Any],
+        scheduler: Callable[[Any, int], Any] | None,
+        total_steps: int,
+    ) -> None:
+        self._model = model
+        made = _call("optimizer", "lambda m: torch.optim.AdamW(m.parameters())", optimizer, model)
+        self._all: list[optim.Optimizer] = list(made) if isinstance(made, list | tuple) else [made]
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        for each in self._all:
+            _check(each, names)
+        self._groups = [
+            (group, {names[p] for p in group["params"] if p.requires_grad and p.numel()})
+            for each in self._all
+            for group in each.param_groups
+        ]
+        example = "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)"
+        self._schedulers = [
+            _call("scheduler", example, scheduler, each, total_steps)
+            for each in (self._all if scheduler is not None else [])
+        ]
+        if not all(hasattr(each, "step") for each in self._schedulers):
+            raise SettingsError(f"scheduler must return a scheduler, as in `{example}`")
+        self._scheduled_steps = 0
+
+    # What the driver asks before any node starts
+
+    def layout(self) -> Layout:
+        trained = set().union(*(names for _, names in self._groups))
+        whole = {
+            parameter
+            for each in self._all
+            if type(each) not in _ELEMENT_WISE
+            for group in each.param_groups
+            for parameter in group["params"]
+        }
+        parameters = tuple(
+            Parameter(
+                name=name,
+                shape=tuple(p.shape),
+                dtype=str(p.dtype).removeprefix("torch."),
+                itemsize=p.element_size(),
+                divisible=p not in whole and p.numel() > 1,
+            )
+            for name, p in self._model.named_parameters()
+            if name in trained
+        )
+        if not parameters:
+            raise SettingsError("nothing to train: all of the optimizer's parameters are frozen")
+        return Layout(parameters, single_owner=not all(map(_is_known, self._all)))
+
+    def plateau_mode(self) -> str | None:
+        return next((each.mode for each in self._plateaus()), None)
+
+    def describe_optimizers(self) -> str:
+        groups = [
+            {k: v for k, v in sorted(group.items()) if k not in _KERNEL_CHOICE | _MEMBERS}
+            for group, _ in self._groups
+        ]
+        return f"{', '.join(type(each).__name__ for each in self._all)} {_numbers(groups)}"
+
+    def describe_schedulers(self) -> str:
+        return ", ".join(type(each).__name__ for each in self._schedulers) or "None"
+
+    # What a node asks
+
+    def fuse(self) -> None:
+        """Choose the one-pass kernel wherever the user left the choice open."""
+        for each in self._all:
+            for group in each.param_groups if type(each) in _FUSED else []:
+                undecided = group["fused"] is None and group["foreach"] is None
+                if undecided and all(p.is_floating_point() for p in group["params"]):
+                    group["fused"] = not group["differentiable"]
+
+    def step(self, tensors: Sequence[tuple[str, Tensor]]) -> None:
+        """Update `tensors` from their `.grad`. Each is, or is a piece of, the named parameter."""
+        for group, names in self._groups:
+            group["params"] = [tensor for name, tensor in tensors if name in names]
+        for each in self._all:
+            each.step()
+
+    def schedule(self, steps: int) -> None:
+        """Move the schedulers on to where they stand after `steps` steps.
+
+        Schedulers are never stored. Replaying them costs little, works for any class, and fits a
+        resumed run to a new number of epochs.
+        """
+        every_step = [each for each in self._schedulers if not isinstance(each, ReduceLROnPlateau)]
+        while every_step and self._scheduled_steps < steps:
+            self._scheduled_steps += 1
+            for each in every_step:
+                if self._scheduled_steps > 1:
+                    each.step()
+                    continue
+                with warnings.catch_warnings():  # a replay has no optimizer step before it
+                    warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+                    each.step()
+
+    def observe(self, score: float) -> None:
+        for each in self._plateaus():
+            each.step(score)
+
+    def slots(self, tensor: Tensor) -> Slots:
+        return [each.state.get(tensor, {}) for each in self._all]
+
+    def take_slots(self, tensor: Tensor) -> Slots:
+        return [each.state.pop(tensor, {}) for each in self._all]
+
+    def put_slots(self, name: str, tensor: Tensor, slots: Slots) -> None:
+        fused = any(
+            name in names and (group.get("fused") or group.get("capturable"))
+            for group, names in self._groups
+        )
+
+        def place(key: str, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            counter = key == "step" or value.dim() == 0 < tensor.dim()
+            return value.to("cpu" if counter and not fused else tensor.device, copy=True)
+
+        for each, slot in zip(self._all, slots, strict=True):
+            if slot:
+                each.state[tensor] = {key: place(key, value) for key, value in slot.items()}
+
+    def groups(self) -> Groups:
+        """What optimizers that we do not know keep in their parameter groups."""
+        left_out = _MEMBERS | (_SCHEDULED if self._schedulers else set())
+        return [
+            [
+                {k: v for k, v in group.items() if k not in left_out and not callable(v)}
+                for group in ([] if _is_known(each) else each.param_groups)
+            ]
+            for each in self._all
+        ]
+
+    def put_groups(self, groups: Groups) -> None:
+        for each, stored in zip(self._all, groups, strict=False):
+            for group, entries in zip(each.param_groups, stored, strict=False):
+                group.update(entries)
+
+    def _plateaus(self) -> Iterator[ReduceLROnPlateau]:
+        return (each for each in self._schedulers if isinstance(each, ReduceLROnPlateau))
+
+
+def _is_known(optimizer: optim.Optimizer) -> bool:
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) in _ELEMENT_WISE | _PER_TENSOR and not hooked
+
+
+def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
+    if not callable(function) or isinstance(function, type):
+        raise SettingsError(f"{setting} must be a function, such as `{example}`")
+    try:
+        return function(*arguments)
+    except MeshError:
+        raise
+    except Exception as error:
+        raise SettingsError(f"{setting} could not be built: {error!r}") from error
+
+
+def _check(optimizer: object, names: Mapping[nn.Parameter, str]) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise SettingsError(
+            f"optimizer must return a torch optimizer or a list of them, not {optimizer!r}"
+        )
+    kind = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise SettingsError(f"{kind} needs a closure to recompute the loss, which a server cannot")
+    if isinstance(optimizer, optim.SparseAdam):
+        raise SettingsError("SparseAdam is not supported: gradients travel dense, so use Adam")
+    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
+        raise SettingsError(
+            f"{kind} holds tensors that are not parameters of the model it was given: build it "
+            "from the function's argument, as in `lambda m: torch.optim.AdamW(m.parameters())`"
+        )
+
+
+def _numbers(groups: list[dict[str, Any]]) -> str:
+    """Only settings that are switched on, so that a torch release with a new one compares equal."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.tolist()
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return value if isinstance(value, str | int | float) else None
+
+    return repr([{k: plain(v) for k, v in group.items() if plain(v)} for group in groups])
+
+
+def dtype_of(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,0 +1,127 @@
+"""A server's tensors: the master weights of its shards, and the arithmetic on them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ps.errors import TrainingError
+from ps.plan.model import Plan
+from ps.recipe import Recipe
+from ps.server.machine import Gradient
+from ps.server.optimizers import Optimizers, dtype_of, skeleton
+from ps.state.parts import Part, Slice, cut
+
+
+class Shards:
+    """Each shard is one flat tensor. The optimizer sees its pieces, which are views of it."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        plan: Plan,
+        rank: int,
+        device: torch.device,
+        total_steps: int,
+        part: Part,
+    ) -> None:
+        self._plan = plan
+        self._device = device
+        self._masters: dict[int, Tensor] = {}
+        self._means: dict[int, Tensor] = {}
+        self._pieces: dict[int, list[tuple[str, Tensor, Tensor]]] = {}  # name, weights, gradient
+        model = skeleton(recipe.model)
+        self.optimizers = Optimizers(model, recipe.optimizer, recipe.scheduler, total_steps)
+        self.optimizers.fuse()
+        self.optimizers.put_groups(part["groups"])
+        self._load(model, rank, part)
+
+    def _load(self, model: nn.Module, rank: int, part: Part) -> None:
+        layout = self._plan.layout.parameters
+        originals = [model.get_parameter(parameter.name) for parameter in layout]
+        fresh = [self.optimizers.take_slots(original) for original in originals]
+        stored = {(piece["name"], piece["start"]): piece for piece in part["slices"]}
+        for index, shard in self._plan.owned(rank):
+            sizes = [piece.size for piece in shard.pieces]
+            self._masters[index] = master = self._empty(index)
+            self._pieces[index] = []
+            views = zip(master.split(sizes), self._mean(index).split(sizes), strict=True)
+            for piece, (weights, gradient) in zip(shard.pieces, views, strict=True):
+                parameter = layout[piece.parameter]
+                saved = stored[parameter.name, piece.start]
+                weights.copy_(saved["weights"].reshape(-1))
+                whole = piece.size == parameter.size
+                # An optimizer of the user's own may hold on to the parameter objects.
+                tensor = originals[piece.parameter] if whole else nn.Parameter()
+                tensor.data = weights.view(parameter.shape) if whole else weights
+                slots = saved["slots"] or [
+                    {key: cut(value, piece, parameter) for key, value in slot.items()}
+                    for slot in fresh[piece.parameter]
+                ]
+                self.optimizers.put_slots(parameter.name, tensor, slots)
+                self._pieces[index].append((parameter.name, tensor, gradient.view_as(tensor)))
+
+    def slices(self, step: int) -> list[Slice]:
+        """The state as it is after `step`. No snapshot may hold weights that are not finite."""
+        slices = []
+        for index, pieces in self._pieces.items():
+            for piece, (name, tensor, _) in zip(
+                self._plan.shards[index].pieces, pieces, strict=True
+            ):
+                if not _finite(tensor.detach()):
+                    raise TrainingError(
+                        f"by step {step} of the run, {name} holds NaN or infinite weights: lower "
+                        "the learning rate, or look for a gradient that is not finite"
+                    )
+                slots = self.optimizers.slots(tensor)
+                slices.append(Slice(name=name, start=piece.start, weights=tensor, slots=slots))
+        return slices
+
+    # The arithmetic that the server's machine asks for
+
+    def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
+        """A running weighted mean: one pass for each part after the first, and none to divide."""
+        mean = self._mean(shard)
+        (first, total), *rest = parts
+        if not rest:
+            return mean.copy_(first)
+        so_far = first.to(self._device)
+        for values, weight in rest:
+            total += weight
+            so_far = torch.lerp(so_far, values.to(self._device), weight / total, out=mean)
+        return mean
+
+    def squared_norm(self, values: Tensor) -> float:
+        wide = torch.complex128 if values.is_complex() else torch.float64
+        return float(torch.linalg.vector_norm(values, dtype=wide)) ** 2
+
+    def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
+        tensors = []
+        for shard, gradient in gradients.items():
+            if gradient.values is None:
+                continue
+            if scale != 1:
+                gradient.values.mul_(scale)
+            for i, (name, tensor, view) in enumerate(self._pieces[shard]):
+                tensor.grad = None if i in gradient.unused else view
+                tensors.append((name, tensor))
+        self.optimizers.schedule(step)
+        if tensors:
+            self.optimizers.step(tensors)
+
+    def weights(self, shard: int) -> Tensor:
+        return self._masters[shard]
+
+    def _mean(self, shard: int) -> Tensor:
+        if shard not in self._means:
+            self._means[shard] = self._empty(shard)
+        return self._means[shard]
+
+    def _empty(self, shard: int) -> Tensor:
+        dtype = dtype_of(self._plan.dtype(shard))
+        return torch.empty(self._plan.shards[shard].size, dtype=dtype, device=self._device)
+
+
+def _finite(tensor: Tensor) -> bool:
+    """A sum is far quicker than `isfinite`, which is asked only if the sum overflows."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -1,0 +1,41 @@
+"""Sending the user's code from the driver to other processes."""
+
+import os
+import site
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from ps.errors import SettingsError
+
+
+def pickle_code(value: object) -> bytes:
+    try:
+        pickled: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise SettingsError(
+            "the model, loss, optimizer, scheduler or a metric refers to something that cannot be "
+            f"sent to executors: {error}"
+        ) from None
+    return pickled
+
+
+def module_path() -> tuple[str, ...]:
+    """Where this process finds the user's own modules, as opposed to installed ones."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)]
+    entries = (os.path.abspath(entry) for entry in sys.path)
+    return tuple(entry for entry in entries if not entry.startswith(tuple(installed)))
+
+
+def unpickle_code(pickled: bytes | memoryview, path: Sequence[str]) -> Any:
+    """`path` is the driver's `module_path`, which helps on its host and on shared storage."""
+    sys.path.extend(entry for entry in path if entry not in sys.path and os.path.exists(entry))
+    try:
+        return cloudpickle.loads(pickled)
+    except ModuleNotFoundError as error:
+        raise SettingsError(
+            f"the module {error.name!r} is missing on this executor. Install it there, or ship "
+            "it with `spark-submit --py-files` or `SparkContext.addPyFile`, as a .py or a .zip"
+        ) from None

@@ -1,0 +1,1 @@
+"""Training state as a value: packed for snapshots, and stored as checkpoints."""

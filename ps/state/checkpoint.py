@@ -1,0 +1,100 @@
+"""One checkpoint: a folder of safetensors files, and a manifest that is written last."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from ps.errors import SettingsError, StorageError
+from ps.messages import Census
+from ps.net.frames import Payload
+from ps.plan.model import Plan
+from ps.state.packing import unpack
+from ps.state.parts import State
+from ps.state.progress import Progress
+from ps.state.storage import Folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+FIXED = "fixed.safetensors"  # frozen parameters, and the buffers as they were at the start
+
+
+def part_file(rank: int) -> str:
+    return f"node-{rank}.safetensors"
+
+
+def checksum(data: Payload) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    identity: dict[str, str]
+    progress: Progress
+    plan: Plan
+    censuses: tuple[Census, ...]
+    checksums: dict[str, str]  # by file
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self)
+        return msgspec.json.encode(_Envelope(FORMAT, checksum(body), msgspec.Raw(body)))
+
+    @staticmethod
+    def decode(data: bytes) -> "Manifest":
+        try:
+            envelope = msgspec.json.decode(data, type=_Envelope)
+            if checksum(bytes(envelope.manifest)) != envelope.sha256:
+                raise StorageError(f"{MANIFEST} fails its checksum")
+            if envelope.format > FORMAT:
+                raise SettingsError(
+                    f"the checkpoint has format {envelope.format}, and this psmesh reads up to "
+                    f"{FORMAT}: upgrade psmesh, or choose another run_dir"
+                )
+            return msgspec.json.decode(envelope.manifest, type=Manifest)
+        except (UnicodeError, RecursionError, msgspec.DecodeError) as error:
+            raise StorageError(f"{MANIFEST} is unreadable: {error}") from None
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    sha256: str
+    manifest: msgspec.Raw
+
+
+class Damaged(StorageError):
+    """The checkpoint's bytes are wrong. Storage that is merely out of reach is not damage."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Checkpoint | None":
+        """None if it was never finished."""
+        data = folder.read(MANIFEST)
+        try:
+            return None if data is None else cls(folder, Manifest.decode(data))
+        except StorageError as error:
+            raise Damaged(str(error)) from None
+
+    def fixed(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = self._load(FIXED)
+        return tensors
+
+    def state(self) -> State:
+        return State.join(self._parts(), self.manifest.plan.layout)
+
+    def _parts(self) -> Iterator[Any]:
+        return (self._load(part_file(rank)) for rank in range(self.manifest.plan.nodes))
+
+    def _load(self, name: str) -> Any:
+        data = self.folder.read(name)
+        if data is None:
+            raise Damaged(f"{name} is missing")
+        if checksum(data) != self.manifest.checksums.get(name):
+            raise Damaged(f"{name} fails its checksum")
+        return unpack(data)

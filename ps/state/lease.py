@@ -1,0 +1,106 @@
+"""Keeps two running fits out of one `run_dir`, on storage that has no locks."""
+
+import logging
+import secrets
+import socket
+import threading
+import time
+from typing import Self
+
+import msgspec
+import psutil
+
+from ps.errors import SettingsError, StorageError
+from ps.state.storage import Folder
+
+FILE = "lease.json"
+RENEWAL_SECONDS = 2.0
+
+
+class Holder(msgspec.Struct):
+    token: str
+    host: str
+    pid: int
+    started: float  # tells the process from a later one with the same id
+    renewals: int = 0
+
+
+class Lease:
+    """The holder rewrites a file every few seconds. It is dead if its process is gone or, seen
+    from another host, if the file stops changing. No two clocks are ever compared."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        process = psutil.Process()
+        self._me = Holder(secrets.token_hex(8), socket.gethostname(), process.pid, _start(process))
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._renew, name="psmesh-lease", daemon=True)
+
+    def __enter__(self) -> Self:
+        if (holder := self._read()) and self._is_alive(holder):
+            raise self._taken(holder)
+        self._write()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._thread.join()
+        try:
+            if not self._rival():
+                self._folder.delete(FILE)
+        except StorageError as error:
+            logging.getLogger("psmesh").warning("%s", error)
+
+    def confirm(self) -> None:
+        """Of two fits that started in the same instant, only one passes."""
+        if rival := self._rival():
+            raise self._taken(rival)
+
+    def _rival(self) -> Holder | None:
+        holder = self._read()
+        return holder if holder and holder.token != self._me.token else None
+
+    def _is_alive(self, holder: Holder) -> bool:
+        if holder.host != self._me.host:
+            for _ in range(4):
+                time.sleep(RENEWAL_SECONDS)
+                if (later := self._read()) != holder:
+                    return later is not None
+            return False
+        try:
+            process = psutil.Process(holder.pid)
+            same = abs(_start(process) - holder.started) < 1
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        except (psutil.NoSuchProcess, ValueError, OverflowError):
+            return False
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEWAL_SECONDS):
+            try:
+                if self._rival():
+                    return
+                self._me.renewals += 1
+                self._write()
+            except StorageError:
+                continue  # if storage stays down, the next checkpoint says so
+
+    def _read(self) -> Holder | None:
+        try:
+            return msgspec.json.decode(self._folder.read(FILE) or b"", type=Holder)
+        except (ValueError, msgspec.DecodeError):
+            return None
+
+    def _write(self) -> None:
+        self._folder.write(FILE, msgspec.json.encode(self._me), durable=False)
+
+    def _taken(self, holder: Holder) -> SettingsError:
+        return SettingsError(
+            f"{self._folder} belongs to a fit that is still running (process {holder.pid} on "
+            f"{holder.host}): wait for it, stop it, or choose another run_dir"
+        )
+
+
+def _start(process: psutil.Process) -> float:
+    """Counted from boot, so that setting the clock does not change it."""
+    return process.create_time() - psutil.boot_time()

@@ -1,0 +1,97 @@
+"""The whole training state, keyed by parameter name, and the part of it that one node holds."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from ps.plan.model import Layout, Parameter, Piece, Plan
+
+# For each of the user's optimizers: its state for one tensor, or its parameter groups.
+Slots = list[dict[str, Any]]
+Groups = list[list[dict[str, Any]]]
+
+
+class Slice(TypedDict):
+    """A piece of a parameter. A whole one has the parameter's shape; any other is flat."""
+
+    name: str
+    start: int
+    weights: Tensor
+    slots: Slots
+
+
+class Part(TypedDict):
+    slices: list[Slice]
+    groups: Groups
+    worker: dict[str, Any]  # what the node's worker carries from step to step
+
+
+@dataclass
+class State:
+    weights: dict[str, Tensor]
+    slots: dict[str, Slots] = field(default_factory=dict)
+    groups: Groups = field(default_factory=list)
+    workers: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def initial(cls, model: nn.Module, layout: Layout) -> "State":
+        return cls({p.name: model.get_parameter(p.name).detach() for p in layout.parameters})
+
+    @classmethod
+    def join(cls, parts: Iterable[Part], layout: Layout) -> "State":
+        state = cls({})
+        slices: defaultdict[str, list[Slice]] = defaultdict(list)
+        for part in parts:
+            for piece in part["slices"]:
+                slices[piece["name"]].append(piece)
+            if part["worker"]:
+                state.workers.append(part["worker"])
+            if part["slices"]:
+                state.groups = part["groups"]
+        for parameter in layout.parameters:
+            pieces = sorted(slices.pop(parameter.name), key=lambda piece: piece["start"])
+            state.weights[parameter.name] = _join([p["weights"] for p in pieces], parameter)
+            state.slots[parameter.name] = [
+                {key: _join([slot[key] for slot in slots], parameter) for key in slots[0]}
+                for slots in zip(*(piece["slots"] for piece in pieces), strict=True)
+            ]
+        return state
+
+    def part(self, plan: Plan, rank: int) -> Part:
+        slices = []
+        for _, shard in plan.owned(rank):
+            for piece in shard.pieces:
+                parameter = plan.layout.parameters[piece.parameter]
+                slots = [
+                    {key: cut(value, piece, parameter) for key, value in slot.items()}
+                    for slot in self.slots.get(parameter.name, [])
+                ]
+                weights = cut(self.weights[parameter.name], piece, parameter)
+                slices.append(
+                    Slice(name=parameter.name, start=piece.start, weights=weights, slots=slots)
+                )
+        # The worker count changes only at an epoch's end, when all workers carry the same.
+        works = self.workers and rank < plan.workers
+        worker = self.workers[rank % len(self.workers)] if works else {}
+        return Part(slices=slices, groups=self.groups, worker=worker)
+
+
+def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:
+    """A piece's share of a parameter's value. Counters and the like belong to every piece."""
+    if piece.size == parameter.size or not _per_element(value):
+        return value
+    return value.reshape(-1)[piece.start : piece.stop]
+
+
+def _join(values: list[Any], parameter: Parameter) -> Any:
+    if len(values) == 1 or not _per_element(values[0]):
+        return values[0]
+    return torch.cat(values).view(parameter.shape)
+
+
+def _per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0

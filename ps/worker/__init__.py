@@ -1,0 +1,1 @@
+"""Workers: each runs one replica of the model over one partition of the rows."""

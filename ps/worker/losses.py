@@ -1,0 +1,202 @@
+"""Every kind of loss, brought to one form: a mean, and the weight of the rows behind it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ps import checks
+from ps.errors import DataError, SettingsError
+
+NAMED: dict[str, Callable[..., nn.Module]] = {
+    "cross_entropy": nn.CrossEntropyLoss,
+    "bce": nn.BCEWithLogitsLoss,
+    "mse": nn.MSELoss,
+    "l1": nn.L1Loss,
+}
+_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BINARY = (nn.BCEWithLogitsLoss, nn.BCELoss)
+_ELEMENT_WISE = (
+    *_BINARY, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss,
+    nn.SoftMarginLoss, nn.KLDivLoss, nn.HingeEmbeddingLoss, nn.MultiLabelSoftMarginLoss,
+)  # fmt: skip
+# What a loss takes the model's outputs to be. Of any other loss, nothing is known.
+_OUTPUTS: list[tuple[str, tuple[type, ...]]] = [
+    ("classes", _CLASSES),
+    ("logits", (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)),
+    ("probabilities", (nn.BCELoss,)),
+    ("values", _ELEMENT_WISE),
+]
+
+
+class Objective:
+    """`label` names the label's column in messages. `weighted` says that rows have weights."""
+
+    def __init__(self, loss: Any, label: str = "label", weighted: bool = False) -> None:
+        self.name = checks.one_of("loss", loss, NAMED) if isinstance(loss, str) else None
+        if self.name:
+            loss = NAMED[self.name](reduction="none" if weighted else "mean")
+        if not callable(loss) or isinstance(loss, type):
+            raise SettingsError(
+                f"loss must be one of {', '.join(NAMED)}, a loss module such as nn.MSELoss(), or "
+                f"a function of the output and the label, not {loss!r}"
+            )
+        if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+            raise SettingsError("the loss has parameters to train: move them into the model")
+        reduction = getattr(loss, "reduction", "none")
+        if weighted and reduction != "none":
+            raise SettingsError(_NEEDS_ROWS)
+        self.function = loss
+        self.label = label
+        self.summed = reduction == "sum"
+        self.takes_classes = isinstance(loss, _CLASSES)
+        self.is_binary = isinstance(loss, _BINARY)
+        self.is_element_wise = isinstance(loss, _ELEMENT_WISE)
+        self.outputs = next((kind for kind, types in _OUTPUTS if isinstance(loss, types)), None)
+        self._broadcasts: bool | None = None
+
+    def describe(self) -> str:
+        function = self.function
+        if isinstance(function, nn.Module):
+            return self.name or type(function).__name__
+        return "a function"
+
+    def to(self, device: torch.device) -> None:
+        if isinstance(self.function, nn.Module):
+            self.function.to(device)
+
+    def __call__(self, output: Any, label: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+        """`label` comes from `match`. If the weight returned is 0, the mean is meaningless."""
+        rows = len(label)
+        value = self.function(output, label)
+        if weight is not None and (isinstance(value, tuple) or value.dim() == 0):
+            raise SettingsError(_NEEDS_ROWS)
+        if isinstance(value, tuple):
+            total, count = value
+            return total / count, float(count)
+        if value.dim() == 0:
+            return (value / rows, rows) if self.summed else (value, self._denominator(label))
+        if len(value) != rows:
+            raise SettingsError(
+                f"the loss gave shape {tuple(value.shape)} for {rows} rows: it must give the "
+                "batch's mean, one value a row, or (sum, count)"
+            )
+        if weight is None:
+            return value.mean(), rows
+        if self.takes_classes and label.dim() == 1:
+            weight = weight * (label != self.function.ignore_index)
+        total_weight = weight.sum()
+        return (value.reshape(rows, -1).mean(1) * weight).sum() / total_weight, float(total_weight)
+
+    def match(self, output: Any, label: Tensor) -> Tensor:
+        """The label in the shape and type that the loss expects beside this output."""
+        if not isinstance(output, Tensor):
+            if self.takes_classes or self.is_element_wise:
+                raise SettingsError(
+                    f"the model returned a {type(output).__name__}, but the loss needs a tensor"
+                )
+            return label
+        if self.takes_classes:
+            return self._as_classes(output, label)
+        if self.is_element_wise:
+            return self._as_values(output, label)
+        if label.is_floating_point() and output.is_floating_point():
+            label = label.to(output.dtype)
+        differs = label.shape != output.shape and _alike(label.shape, output.shape)
+        return label.view_as(output) if differs and self._would_broadcast(output, label) else label
+
+    def _as_classes(self, output: Tensor, label: Tensor) -> Tensor:
+        if output.dim() < 2 or output.shape[1] < 2:
+            raise SettingsError(
+                f"{self.describe()} needs one output for each class, but the model's output has "
+                f"shape {tuple(output.shape)}; for a single logit use loss='bce'"
+            )
+        if label.shape == output.shape:
+            return label.to(output.dtype)  # probabilities
+        shape = output.shape[:1] + output.shape[2:]
+        if label.shape != shape:
+            label = self._reshape(label, shape, output)
+        classes = label.long()
+        count = output.shape[1]
+        low, high = torch.aminmax(classes)
+        if label.is_floating_point() or low.item() < 0 or high.item() >= count:
+            outside = ((classes < 0) | (classes >= count)) & (classes != self.function.ignore_index)
+            wanted = f"a class: the model has {count} outputs, so classes are 0 to {count - 1}"
+            self._refuse(label, outside | (classes != label), wanted)
+        return classes
+
+    def _as_values(self, output: Tensor, label: Tensor) -> Tensor:
+        if label.shape != output.shape:
+            label = self._reshape(label, output.shape, output)
+        if self.is_binary:
+            self._refuse(label, (label < 0) | (label > 1), "between 0 and 1, as bce needs")
+        return label.to(output.dtype)
+
+    def _reshape(self, label: Tensor, shape: torch.Size, output: Tensor) -> Tensor:
+        if not _alike(label.shape, shape):
+            raise DataError(
+                f"the model's output has shape {tuple(output.shape)}, so {self.describe()} needs "
+                f"labels of shape {tuple(shape)}, but {self.label!r} gives {tuple(label.shape)}"
+            )
+        return label.view(shape)
+
+    def _refuse(self, label: Tensor, wrong: Tensor, wanted: str) -> None:
+        if wrong.any():
+            value = label[wrong][0].item()
+            raise DataError(f"column {self.label!r} holds {value:g}, which is not {wanted}")
+
+    def _denominator(self, label: Tensor) -> float:
+        """What torch divided by to get its mean."""
+        if not self.takes_classes or label.is_floating_point():
+            return len(label)
+        counted = label != self.function.ignore_index
+        class_weights = self.function.weight
+        return float(
+            counted.sum() if class_weights is None else class_weights[label[counted]].sum()
+        )
+
+    def _would_broadcast(self, output: Tensor, label: Tensor) -> bool:
+        """Does the user's function put shapes (n, 1) and (n) into one operation?
+
+        If it does not, it matches them up by itself, and reshaping the label would undo that.
+        """
+        if self._broadcasts is None:
+            pair = [t.detach()[:1].repeat_interleave(3, 0) for t in (output, label)]
+            watch = _ShapeWatch({t.shape for t in pair})
+            devices = [output.device] if output.is_cuda else []
+            with torch.random.fork_rng(devices), watch, suppress(Exception):
+                self.function(*pair)
+            self._broadcasts = watch.met
+        return self._broadcasts
+
+
+class _ShapeWatch(TorchFunctionMode):
+    def __init__(self, shapes: set[torch.Size]) -> None:
+        super().__init__()
+        self._shapes = shapes
+        self.met = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        given = [*args, *(kwargs or {}).values()]
+        self.met |= self._shapes <= {a.shape for a in given if isinstance(a, Tensor)}
+        return func(*args, **(kwargs or {}))
+
+
+def _alike(a: torch.Size, b: torch.Size) -> bool:
+    """Equal but for dimensions of size 1."""
+    return a[:1] == b[:1] and [n for n in a[1:] if n != 1] == [n for n in b[1:] if n != 1]
+
+
+_NEEDS_ROWS = (
+    "weight needs a loss for each row: name the loss, build the module with reduction='none', "
+    "or return one value a row"
+)

@@ -1,0 +1,221 @@
+"""Loss and metrics over rows that lie on many workers: each gathers, and the driver merges."""
+
+import copy
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ps import checks
+from ps.errors import DataError, SettingsError
+from ps.net.frames import Payload
+from ps.state.packing import pack, unpack
+from ps.worker.losses import Objective
+
+BINARY = ("logits", "probabilities")
+
+
+def probabilities(output: Tensor, outputs: str | None) -> Tensor:
+    """Classes along dimension 1. A binary output gives two, or (n, 2, labels) if it has several."""
+    output = output.double()
+    if output.dim() > 1 and output.shape[1] > 1 and outputs not in BINARY:
+        return output.softmax(1)
+    output = output.reshape(len(output), -1).squeeze(1)
+    if outputs == "probabilities":
+        return torch.stack([1 - output, output], 1)
+    return torch.stack([(-output).sigmoid(), output.sigmoid()], 1)
+
+
+def _classified(output: Tensor, label: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """Probabilities (cases, classes) and true classes (cases), less the ignored ones."""
+    chances = probabilities(output, objective.outputs)
+    if label.shape == chances.shape:
+        label = label.argmax(1)
+    chances = chances.movedim(1, -1).flatten(0, -2)
+    label = label.flatten().double().round().long()
+    if len(label) != len(chances):
+        raise SettingsError("accuracy, auc and f1 need one class label for each prediction")
+    kept = label != getattr(objective.function, "ignore_index", -100)
+    chances, label = chances[kept], label[kept]
+    if (wrong := (label < 0) | (label >= chances.shape[1])).any():
+        raise DataError(f"column {objective.label!r} holds {label[wrong][0]}, which is not a class")
+    return chances, label
+
+
+def _counts(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
+    """By class: right guesses, guesses, and true cases."""
+    chances, label = _classified(output, label, objective)
+    guess = chances.argmax(1)
+    columns = (label[guess == label], guess, label)
+    return torch.stack([c.bincount(minlength=chances.shape[1]) for c in columns]).double()
+
+
+def _f1(counts: Tensor) -> float:
+    right, guessed, true = counts
+    f1 = 2 * right / (guessed + true)
+    return float(f1[1].nan_to_num() if len(f1) == 2 else f1.nanmean())
+
+
+def _ranked(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
+    chances, label = _classified(output, label, objective)
+    return torch.cat([chances, label[:, None]], 1)
+
+
+def _auc(cases: Tensor) -> float:
+    """From the mean rank of the positives. Beyond two classes: each against the rest, averaged."""
+    chances, label = cases[:, :-1], cases[:, -1]
+    areas = []
+    for kind in [1] if chances.shape[1] == 2 else range(chances.shape[1]):
+        _, place, ties = chances[:, kind].unique(return_inverse=True, return_counts=True)
+        ranks = (ties.cumsum(0) - (ties - 1).double() / 2)[place][label == kind]
+        pairs = len(ranks) * (len(label) - len(ranks))
+        areas.append((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / pairs)
+    return float(torch.stack(areas).nanmean())
+
+
+def _errors(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
+    """The count, and the sums of absolute and of squared errors."""
+    if output.numel() != label.numel():
+        raise SettingsError("rmse and mae need one label for each of the model's outputs")
+    error = (output.double().flatten() - label.flatten()).abs()
+    return torch.stack([error.new_tensor(len(error)), error.sum(), error.square().sum()])
+
+
+@dataclass(frozen=True)
+class _Formula:
+    statistic: Callable[[Tensor, Tensor, Objective], Tensor]
+    finish: Callable[[Tensor], float]
+    adds: bool = True  # statistics are summed; else their rows are kept
+
+
+NAMED = {
+    "accuracy": _Formula(_counts, lambda counts: float(counts[0].sum() / counts[2].sum())),
+    "auc": _Formula(_ranked, _auc, adds=False),
+    "f1": _Formula(_counts, _f1),
+    "rmse": _Formula(_errors, lambda sums: math.sqrt(sums[2] / sums[0])),
+    "mae": _Formula(_errors, lambda sums: float(sums[1] / sums[0])),
+}
+FOR_CLASSES = ("accuracy", "auc", "f1")
+
+
+def name_metrics(metrics: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(metrics, Mapping):
+        pairs = list(metrics.items())
+    elif isinstance(metrics, list | tuple):
+        pairs = [(m if isinstance(m, str) else _snake(type(m).__name__), m) for m in metrics]
+    else:
+        raise SettingsError(f"metrics must be a list, such as ['accuracy'], not {metrics!r}")
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        if isinstance(metric, str):
+            checks.one_of("metric", metric, NAMED)
+        elif not hasattr(metric, "metric_state") or isinstance(metric, type):
+            raise SettingsError(f"a metric must be a name or a torchmetrics object, not {metric!r}")
+        if name in named or name == "loss":
+            raise SettingsError(f"the name {name!r} is taken: pass metrics as a dict of names")
+        named[name] = metric
+    return named
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+class _Gatherer(Protocol):
+    def add(self, output: Tensor, label: Tensor) -> None: ...
+
+    def state(self) -> Any: ...
+
+    def merge(self, states: list[Any]) -> Any: ...
+
+
+class _Named:
+    def __init__(self, name: str, objective: Objective) -> None:
+        self._formula = NAMED[name]
+        self._objective = objective
+        self._parts: list[Tensor] = []
+
+    def add(self, output: Tensor, label: Tensor) -> None:
+        self._parts.append(self._formula.statistic(output, label, self._objective).cpu())
+        if self._formula.adds:
+            self._parts = [self.state()]
+
+    def state(self) -> Tensor:
+        return torch.stack(self._parts).sum(0) if self._formula.adds else torch.cat(self._parts)
+
+    def merge(self, states: list[Tensor]) -> float:
+        self._parts = states
+        return self._formula.finish(self.state())
+
+
+class _TorchMetric:
+    def __init__(self, metric: Any, objective: Objective) -> None:
+        self._metric = copy.deepcopy(metric)
+        self._metric.reset()
+        self._binary = objective.is_binary
+
+    def add(self, output: Tensor, label: Tensor) -> None:
+        self._metric.to(label.device).update(output, label.long() if self._binary else label)
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._metric.metric_state)
+
+    def merge(self, states: list[dict[str, Any]]) -> Any:
+        """Reduce each state as the metric would across a process group."""
+        for key, reduce in self._metric._reductions.items():
+            values = [state[key] for state in states]
+            listed = isinstance(values[0], list)
+            gathered = [v for value in values for v in value] if listed else torch.stack(values)
+            setattr(self._metric, key, reduce(gathered) if reduce else gathered)
+        self._metric._update_count = len(states)
+        return _plain(self._metric.compute())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+class Scores:
+    def __init__(self, objective: Objective, metrics: Sequence[Any] | Mapping[str, Any]) -> None:
+        self._objective = objective
+        self._rows = 0
+        self._loss = self._weight = 0.0
+        self._metrics: dict[str, _Gatherer] = {
+            name: (_Named if isinstance(metric, str) else _TorchMetric)(metric, objective)
+            for name, metric in name_metrics(metrics).items()
+        }
+
+    def add(self, output: Any, label: Tensor, weight: Tensor | None) -> None:
+        label = self._objective.match(output, label)
+        mean, total = self._objective(output, label, weight)
+        self._rows += len(label)
+        if total:
+            self._loss += float(mean) * total
+            self._weight += total
+        for metric in self._metrics.values():
+            metric.add(output, label)
+
+    def packed(self) -> bytes:
+        """Empty if there were no rows."""
+        if not self._rows:
+            return b""
+        states = {name: metric.state() for name, metric in self._metrics.items()}
+        return pack((self._loss, self._weight, states))
+
+    def merge(self, packed: Iterable[Payload]) -> dict[str, Any]:
+        parts = [unpack(part) for part in packed if len(part)]
+        if not parts:
+            return {}
+        losses, weights, states = zip(*parts, strict=True)
+        scores = {"loss": sum(losses) / sum(weights) if sum(weights) else math.nan}
+        for name, metric in self._metrics.items():
+            scores[name] = metric.merge([state[name] for state in states])
+        return scores

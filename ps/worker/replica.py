@@ -1,0 +1,109 @@
+"""The model's parameters as a worker sees them: shards of weights in, shards of gradients out."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ps.errors import SettingsError
+from ps.plan.model import Piece, Plan
+
+Emit = Callable[[int, Tensor, tuple[int, ...]], None]  # shard, gradient, unused pieces
+
+
+class Replica:
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._plan = plan
+        self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
+        trained = set(self.parameters)
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter in trained)
+        for parameter in self.parameters:
+            parameter.data = parameter.data.contiguous()
+        self._sizes = [[piece.size for piece in shard.pieces] for shard in plan.shards]
+        self._joined: dict[int, Tensor] = {}
+        self._shards_of: defaultdict[int, list[int]] = defaultdict(list)
+        for index, shard in enumerate(plan.shards):
+            for piece in shard.pieces:
+                self._shards_of[piece.parameter].append(index)
+        self._emit: Emit | None = None
+        self._missing: dict[int, int] = {}  # by unsent shard: pieces that still lack a gradient
+        self._arrived: set[int] = set()
+        # With one shard an owner there is too little to gain from sending during backward.
+        overlaps = len(plan.shards) > plan.nodes > 1
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            for index, parameter in enumerate(self.parameters if overlaps else [])
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def write(self, shard: int, weights: Tensor) -> None:
+        views = [
+            self._view(self.parameters[p.parameter], p) for p in self._plan.shards[shard].pieces
+        ]
+        torch.split_with_sizes_copy(weights.to(views[0].device), self._sizes[shard], out=views)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def scale_gradients(self, factor: float) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    def backward(self, loss: Tensor | None, emit: Emit) -> None:
+        """Run a step's last backward pass, emitting each shard as soon as it is complete."""
+        self._missing = {shard: len(sizes) for shard, sizes in enumerate(self._sizes)}
+        self._arrived.clear()
+        if loss is not None and loss.requires_grad:
+            self._emit = emit
+            try:
+                loss.backward()
+            finally:
+                self._emit = None
+        for shard in self._missing:
+            emit(shard, *self._gradient(shard))
+
+    def _on_gradient(self, index: int, _: Tensor) -> None:
+        if self._emit is None:
+            return
+        if index in self._arrived:
+            raise SettingsError(
+                f"{self._plan.layout.parameters[index].name} got two gradients in one backward "
+                "pass: call torch.utils.checkpoint with use_reentrant=False"
+            )
+        self._arrived.add(index)
+        for shard in self._shards_of[index]:
+            self._missing[shard] -= 1
+            if not self._missing[shard]:
+                del self._missing[shard]
+                self._emit(shard, *self._gradient(shard))
+
+    def _gradient(self, shard: int) -> tuple[Tensor, tuple[int, ...]]:
+        """A shard that is one piece is sent straight from the memory that autograd wrote."""
+        views, unused = [], []
+        for i, piece in enumerate(self._plan.shards[shard].pieces):
+            parameter = self.parameters[piece.parameter]
+            if parameter.grad is None:
+                unused.append(i)
+                views.append(parameter.new_zeros(()).expand(piece.size))
+                continue
+            if parameter.grad.is_sparse or not parameter.grad.is_contiguous():
+                parameter.grad = parameter.grad.to_dense().contiguous()
+            views.append(self._view(parameter.grad, piece))
+        if len(views) == 1 and not unused:
+            return views[0], ()
+        if shard not in self._joined:
+            self._joined[shard] = views[0].new_empty(sum(self._sizes[shard]))
+        return torch.cat(views, out=self._joined[shard]), tuple(unused)
+
+    @staticmethod
+    def _view(tensor: Tensor, piece: Piece) -> Tensor:
+        flat = tensor.detach().view(-1)
+        return flat if piece.size == len(flat) else flat[piece.start : piece.stop]

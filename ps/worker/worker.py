@@ -1,0 +1,153 @@
+"""The training loop of one worker."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ps.errors import TrainingError
+from ps.messages import Push, Tally, Train
+from ps.plan.model import Plan
+from ps.recipe import Recipe
+from ps.worker.batches import Batches, step_seed, steps_per_epoch
+from ps.worker.buffers import Buffers
+from ps.worker.forward import Forward
+from ps.worker.metrics import Scores
+from ps.worker.replica import Replica
+from ps.worker.spool import Partition
+
+
+class Servers(Protocol):
+    """All that a worker knows of the mesh."""
+
+    def push(self, push: Push, gradient: Tensor | None) -> None: ...
+
+    def pull(self, step: int) -> Iterator[tuple[int, Tensor]]:
+        """Shards and their weights as they arrive, until all have had `step` updates."""
+
+
+class Worker:
+    """Lives as long as its node. `join` starts it on a generation."""
+
+    def __init__(
+        self, recipe: Recipe, partition: Partition, rank: int, device: torch.device
+    ) -> None:
+        self._recipe = recipe
+        self._partition = partition
+        self._rank = rank
+        self._device = device
+        self._model = recipe.model.to(device)
+        recipe.objective.to(device)
+        self._forward = Forward(self._model, device)
+        self._buffers = Buffers(self._model)
+        self._replica: Replica | None = None
+        self.tally = Tally()
+        self.step = 0
+
+    def join(
+        self, plan: Plan, rows: Sequence[int], servers: Servers, state: Mapping[str, Any]
+    ) -> None:
+        if self._replica is not None:
+            self._replica.close()
+        self._replica = Replica(self._model, plan)
+        self._shards = len(plan.shards)
+        self._rows = rows
+        self._servers = servers
+        self._batches: Batches | None = None
+        self._buffers.load(state.get("buffers", {}), self._device)
+        self.tally = Tally(*state.get("tally", ()))
+
+    def state(self) -> dict[str, Any]:
+        return {"buffers": self._buffers.changed(), "tally": msgspec.structs.astuple(self.tally)}
+
+    def pull(self, step: int) -> None:
+        """Weights enter the model only here, and so never between a forward and its backward."""
+        assert self._replica is not None
+        for shard, weights in self._servers.pull(step):
+            self._replica.write(shard, weights)
+
+    def train(self, leg: Train) -> dict[str, Tensor] | None:
+        """Returns the changed buffers if the leg ends its epoch."""
+        recipe = self._recipe
+        if self._batches is None or self._batches.epoch != leg.epoch:
+            self._batches = Batches(
+                self._rows, self._rank, recipe.batch_size, recipe.seed, leg.epoch
+            )
+        if leg.start == 0:
+            self.tally = Tally()
+        self._model.train()
+        for step in range(leg.start, leg.stop):
+            self._seed(leg.epoch, step)
+            self._compute(self._batches, step, leg.base + step)
+            self.step = leg.base + step + 1
+            self.pull(self.step)
+        ended = leg.stop == steps_per_epoch(sum(self._rows), recipe.batch_size)
+        return self._buffers.changed() if ended else None
+
+    @torch.no_grad()
+    def validate(self, buffers: Mapping[str, Tensor]) -> bytes:
+        self._buffers.load(buffers, self._device)
+        self._model.eval()
+        self._seed(0, self.step)
+        scores = Scores(self._recipe.objective, self._recipe.metrics)
+        spool = self._partition.validation
+        size = min(self._recipe.forward_rows, -(-self._recipe.batch_size // len(self._rows)))
+        for start in range(0, len(spool), size):
+            scores.add(*self._forward(spool.take(slice(start, start + size))))
+        return scores.packed()
+
+    def _compute(self, batches: Batches, step: int, run_step: int) -> None:
+        """Push the mean gradient of this worker's share of a batch."""
+        replica, objective = self._replica, self._recipe.objective
+        assert replica is not None
+        rows = batches.rows(step)
+        # A summed loss is its mean times the rows of the whole batch.
+        scale = batches.whole_size(step) if objective.summed else 1
+        replica.clear_gradients()
+        loss: Tensor | None = None
+        summed = total = 0.0
+        for micro_batch in self._split(rows):
+            if loss is not None and loss.requires_grad:
+                loss.backward()
+            output, label, row_weights = self._forward(self._partition.training.take(micro_batch))
+            mean, weight = objective(output, objective.match(output, label), row_weights)
+            if not weight:
+                loss = None
+                continue
+            if not math.isfinite(value := mean.item()):
+                raise TrainingError(
+                    f"the loss became {value} in epoch {batches.epoch}, step {step + 1}: lower the "
+                    "learning rate, set clip_norm, or look for extreme values in the data"
+                )
+            if total:  # keep the gradients so far a share of the mean over all rows so far
+                replica.scale_gradients(total / (total + weight))
+            summed += value * weight
+            total += weight
+            factor = scale * weight / total
+            loss = mean if factor == 1 else mean * factor
+        old = self.tally
+        self.tally = Tally(old.rows + len(rows), old.loss + summed, old.weight + total)
+
+        def push(shard: int, gradient: Tensor | None, unused: tuple[int, ...]) -> None:
+            self._servers.push(Push(shard, run_step, total, unused), gradient)
+
+        if total:
+            replica.backward(loss, push)
+        else:
+            for shard in range(self._shards):
+                push(shard, None, ())
+
+    def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        passes = -(-len(rows) // self._recipe.forward_rows)
+        return np.array_split(rows, passes) if passes > 1 else [rows] * passes
+
+    def _seed(self, epoch: int, step: int) -> None:
+        seed = step_seed(self._recipe.seed, epoch, step, self._rank)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)

@@ -1,0 +1,150 @@
+"""Runs the real mesh as local processes, and plain PyTorch beside it."""
+
+import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+
+from ps import Mesh
+from ps.coordinator.world import Pace
+from ps.fit import fit
+from ps.processes import ProcessLauncher
+from ps.recipe import Recipe
+from ps.state.run import open_run
+from ps.worker.batches import Batches, steps_per_epoch
+from ps.worker.losses import Objective
+from ps.worker.spool import Chunk, spool_partition
+
+# Short legs with a snapshot after each, and a checkpoint at every epoch's end.
+EAGER = Pace(leg=0.02, snapshot_gap=0, checkpoint_gap=1e9, credit=1e9)
+
+
+@dataclass
+class Rows:
+    """A source for `ProcessLauncher`. `sizes` cuts uneven partitions."""
+
+    columns: dict
+    validation: dict | None = None
+    sizes: tuple | None = None
+
+    def __call__(self, rank, workers):
+        share = slice(rank, None, workers)
+        if self.sizes:
+            share = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        yield Chunk({name: column[share] for name, column in self.columns.items()})
+        if self.validation is not None:
+            part = {name: column[rank::workers] for name, column in self.validation.items()}
+            yield Chunk(part, validation=True)
+
+
+def classes(rows=200, width=12, count=3, seed=0):
+    """Learnable: the class is the largest of the first few features."""
+    features = np.random.default_rng(seed).standard_normal((rows, width), dtype=np.float32)
+    return {"features": features, "label": features[:, :count].argmax(1)}
+
+
+def values(rows=200, width=12, seed=0):
+    features = classes(rows, width, seed=seed)["features"]
+    return {"features": features, "label": features[:, 0] - 2 * features[:, 1]}
+
+
+def mlp(outputs=3, *middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(12, 32), *middle, nn.Tanh(), nn.Linear(32, outputs))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+@dataclass
+class Listener:
+    on_record: object = None
+    records: list = field(default_factory=list)
+
+    def progress(self, step, total):
+        pass
+
+    def record(self, record):
+        self.records.append(record)
+        if self.on_record:
+            self.on_record(record)
+
+
+def train(
+    model,
+    rows,
+    workers=2,
+    *,
+    loss="cross_entropy",
+    batch_size=32,
+    mesh=None,
+    launcher=None,
+    on_record=None,
+    run_dir=None,
+    resume="auto",
+    pace=Pace(),  # noqa: B008
+    **settings,
+):
+    rows = rows if isinstance(rows, Rows) else Rows(rows)
+    recipe = Recipe(
+        model=model,
+        objective=Objective(loss, weighted="weight" in rows.columns),
+        batch_size=batch_size,
+        mesh=Mesh(workers=workers, **(mesh or {})),
+        **settings,
+    )
+    launcher = launcher or ProcessLauncher(rows, workers)
+    validates = rows.validation is not None
+    with open_run(run_dir, recipe.identity()) as run:
+        listener = Listener(on_record)
+        return fit(recipe, launcher, run, listener, validates=validates, resume=resume, pace=pace)
+
+
+def batches(rows, workers, batch_size, epoch, seed=0):
+    """The whole batches of one epoch, as the mesh will see them."""
+    rows = rows if isinstance(rows, Rows) else Rows(rows)
+    spools = [spool_partition(rows(rank, workers)).training for rank in range(workers)]
+    counts = [len(spool) for spool in spools]
+    plans = [Batches(counts, rank, batch_size, seed, epoch) for rank in range(workers)]
+    for step in range(steps_per_epoch(sum(counts), batch_size)):
+        shares = [s.take(p.rows(step)) for s, p in zip(spools, plans, strict=True) if len(s)]
+        yield {k: torch.from_numpy(np.concatenate([s[k] for s in shares])) for k in shares[0]}
+
+
+def plain(
+    model,
+    rows,
+    workers=2,
+    *,
+    optimizer,
+    loss=lambda output, batch: nn.functional.cross_entropy(output, batch["label"]),
+    batch_size=32,
+    epochs=1,
+    scheduler=None,
+    clip_norm=None,
+):
+    """The oracle: one process and an ordinary loop, on the same batches."""
+    model = copy.deepcopy(model)
+    made = optimizer(model)
+    optimizers = made if isinstance(made, list) else [made]
+    every = [b for epoch in range(epochs) for b in batches(rows, workers, batch_size, epoch + 1)]
+    schedulers = [scheduler(each, len(every)) for each in optimizers if scheduler]
+    for batch in every:
+        model.zero_grad()
+        loss(model(batch["features"]), batch).backward()
+        if clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        for each in [*optimizers, *schedulers]:
+            each.step()
+    return model
+
+
+def assert_close(a, b, tolerance=2e-5):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=tolerance, rtol=tolerance)
+
+
+def assert_same_bits(a, b):
+    assert_close(a, b, tolerance=0)

@@ -1,0 +1,19 @@
+"""All that knows Spark: the trainer, its results, job files and the command line."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spark_jobs.result import Result, load
+    from spark_jobs.trainer import Trainer
+
+__all__ = ["Result", "Trainer", "load"]
+
+_HOMES = {"Result": "result", "Trainer": "trainer", "load": "result"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that neither `psmesh --help` nor an executor pays for the rest."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

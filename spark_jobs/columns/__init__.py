@@ -1,0 +1,1 @@
+"""From a DataFrame's columns to the arrays that a model takes."""

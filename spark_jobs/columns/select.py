@@ -1,0 +1,137 @@
+"""On the driver: check the named columns, and select them in the types that workers expect."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from ps import DataError, SettingsError, checks
+from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
+from spark_jobs.launch.failures import plain_spark_errors
+
+Names = str | Sequence[str]
+
+_SPARK_TYPES = {"float32": T.FloatType(), "float64": T.DoubleType(), "int64": T.LongType()}
+_MAX_CLASSES = 100_000
+
+
+def check_names(role: str, names: object) -> None:
+    each = names if role != "weight" and isinstance(names, list | tuple) and names else [names]
+    if not all(isinstance(name, str) for name in each):
+        allowed = "a column's name" + ("" if role == "weight" else ", or a list of names")
+        raise SettingsError(f"{role} must be {allowed}, not {names!r}")
+
+
+def check_frame(what: str, frame: object) -> None:
+    if type(frame).__module__.startswith("pyspark.sql.connect"):
+        raise SettingsError("Spark Connect is not supported: run in a classic Spark session")
+    if not isinstance(frame, DataFrame):
+        raise SettingsError(f"{what} must be a Spark DataFrame, not a {type(frame).__name__}")
+    if frame.isStreaming:
+        raise SettingsError(f"{what} is a stream, but must be a DataFrame that ends")
+
+
+def describe_inputs(
+    frames: Sequence[DataFrame], roles: Mapping[str, Names], float_type: str
+) -> Inputs:
+    """The first of `frames` holds the training rows."""
+    inputs = {}
+    for role, names in roles.items():
+        joined = not isinstance(names, str)
+        columns = (names,) if isinstance(names, str) else tuple(names)
+        types = [find(frame, columns[0]).dataType for frame in frames]
+        flags = role == "label" and all(isinstance(kind, T.BooleanType) for kind in types)
+        whole = not joined and role != "weight" and (flags or all(map(_is_integral, types)))
+        made = Input(columns, joined, "int64" if whole else float_type, types[0].simpleString())
+        if role == "label" and not joined and isinstance(types[0], T.StringType):
+            made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
+        inputs[role] = made
+    return inputs
+
+
+def selection(frame: DataFrame, inputs: Inputs) -> list[Column]:
+    return [
+        _convert(find(frame, name), role, wanted).alias(alias(role, index))
+        for role, wanted in inputs.items()
+        for index, name in enumerate(wanted.columns)
+    ]
+
+
+def tagged_rows(
+    train: DataFrame, validation: DataFrame | float | None, inputs: Inputs, seed: int
+) -> DataFrame:
+    """Training and validation rows in one DataFrame, so that one task receives both."""
+    rows = train.select(selection(train, inputs))
+    if isinstance(validation, float):  # chosen by content, so the same rows on any cluster
+        draw = F.pmod(F.xxhash64(F.lit(seed), *rows.columns), F.lit(1 << 30))
+        return rows.withColumn(VALIDATION, draw < validation * (1 << 30))
+    if validation is None:
+        return rows.withColumn(VALIDATION, F.lit(False))
+    held = validation.select(selection(validation, inputs))
+    names = [name for each in inputs.values() for name in each.columns]
+    for name, (_, ours), (_, theirs) in zip(names, rows.dtypes, held.dtypes, strict=True):
+        if ours != theirs:
+            raise DataError(f"column {name!r} is {ours} for training, but {theirs} for validation")
+    return rows.withColumn(VALIDATION, F.lit(False)).union(held.withColumn(VALIDATION, F.lit(True)))
+
+
+def find(frame: DataFrame, name: str) -> T.StructField:
+    """As in Spark, letter case does not matter. Unlike there, a dot is just a character."""
+    fields = frame.schema.fields
+    found = [f for f in fields if f.name == name] or [
+        f for f in fields if f.name.lower() == name.lower()
+    ]
+    if not found:
+        raise checks.unknown("column", name, frame.columns)
+    if len(found) > 1:
+        raise DataError(f"{len(found)} columns are called {name!r}: rename or drop all but one")
+    return found[0]
+
+
+def quoted(name: str) -> Column:
+    return F.col("`" + name.replace("`", "``") + "`")
+
+
+def _convert(field: T.StructField, role: str, wanted: Input) -> Column:
+    column, kind, leaf = quoted(field.name), field.dataType, _leaf(field.dataType)
+    problem = None
+    if wanted.classes is not None:
+        if isinstance(kind, T.StringType):
+            return column
+        problem = "the model was trained on strings"
+    elif role == "weight" and not isinstance(kind, T.NumericType | T.BooleanType):
+        problem = "a weight must be one number"
+    elif wanted.dtype == "int64" and not isinstance(leaf, T.IntegralType | T.BooleanType):
+        problem = "the model was trained on whole numbers"
+    elif kind.simpleString() == "vector":
+        return column
+    elif not isinstance(leaf, T.NumericType | T.BooleanType):
+        problem = "it must hold numbers, booleans, arrays of them or Vectors"
+    if problem:
+        raise DataError(f"column {field.name!r} has type {kind.simpleString()}, but {problem}")
+    return column.cast(_with_leaf(kind, _SPARK_TYPES[wanted.dtype]))
+
+
+def _classes(frame: DataFrame, name: str) -> tuple[str, ...]:
+    distinct = frame.select(quoted(find(frame, name).name).alias("class")).dropna().distinct()
+    with plain_spark_errors():
+        rows = distinct.take(_MAX_CLASSES + 1)
+    if len(rows) > _MAX_CLASSES:
+        raise DataError(f"column {name!r} holds over {_MAX_CLASSES:,} strings: are they classes?")
+    return tuple(sorted(row[0] for row in rows))
+
+
+def _is_integral(kind: T.DataType) -> bool:
+    return isinstance(_leaf(kind), T.IntegralType)
+
+
+def _leaf(kind: T.DataType) -> T.DataType:
+    return _leaf(kind.elementType) if isinstance(kind, T.ArrayType) else kind
+
+
+def _with_leaf(kind: T.DataType, leaf: T.DataType) -> T.DataType:
+    return (
+        T.ArrayType(_with_leaf(kind.elementType, leaf)) if isinstance(kind, T.ArrayType) else leaf
+    )

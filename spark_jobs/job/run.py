@@ -1,0 +1,32 @@
+"""Running a job file."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ps import MeshError
+from ps.state.storage import Folder
+from spark_jobs.display import format_scores
+from spark_jobs.job.file import Tables
+from spark_jobs.job.session import spark_session
+from spark_jobs.job.settings import make_trainer
+from spark_jobs.job.sources import read_source
+
+
+def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
+    # The user's modules are found beside the job file and in the working directory.
+    sys.path[:0] = [str(path.resolve().parent), os.getcwd()]
+    run_dir = tables.setdefault("train", {}).setdefault("run_dir", f"runs/{path.stem}")
+    with spark_session(f"psmesh {path.name}", options) as spark:
+        trainer = make_trainer(tables)  # only now is what came with --py-files on the path
+        rows = read_source(spark, tables["data"]["train"])
+        validation = tables["data"].get("validation")
+        if validation is not None and not isinstance(validation, int | float):
+            validation = read_source(spark, validation)
+        try:
+            last = trainer.fit(rows, validation).history[-1]
+        except KeyboardInterrupt as stop:
+            raise MeshError(str(stop) or "stopped by SIGINT") from None
+    print(format_scores(last))
+    print(f"the model is in {Folder.at(run_dir) / 'model'}", flush=True)

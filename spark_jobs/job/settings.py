@@ -1,0 +1,86 @@
+"""From a job file's tables to a `Trainer`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ps import Mesh, SettingsError, checks
+from spark_jobs.job.file import Tables
+from spark_jobs.scoring.builders import Builder, check_arguments, import_name
+from spark_jobs.trainer import SETTINGS, Trainer
+
+_MODELS = {"mlp": "MLP", "cnn": "CNN", "logistic_regression": "LogisticRegression"}
+_COLUMNS = ("features", "label", "weight")
+_OWN_TABLES = ("model", "optimizer", "scheduler", "mesh")
+_TRAIN = [name for name in SETTINGS if name not in _COLUMNS + _OWN_TABLES]
+_LENGTHS = ("total_steps", "T_max", "total_iters")  # what schedulers call the number of steps
+
+
+def make_trainer(tables: Tables) -> Trainer:
+    data, train = tables.get("data", {}), dict(tables.get("train", {}))
+    _check_keys(tables, "data", ("train", "validation", *_COLUMNS), needed="train")
+    _check_keys(tables, "train", _TRAIN, needed="loss")
+    if isinstance(train["loss"], str) and ":" in train["loss"]:
+        train["loss"] = import_name(train["loss"])
+    if isinstance(callbacks := train.get("callbacks"), list):
+        train["callbacks"] = [import_name(str(path)) for path in callbacks]
+    if "optimizer" in tables:
+        train["optimizer"] = _optimizer(tables["optimizer"])
+    if "scheduler" in tables:
+        train["scheduler"] = _scheduler(tables["scheduler"])
+    columns = {role: data[role] for role in _COLUMNS if role in data}
+    mesh = Mesh(**tables.get("mesh", {}))
+    return Trainer(model=_model(tables.get("model", {})), mesh=mesh, **columns, **train)
+
+
+def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
+    homes = dict.fromkeys(_COLUMNS, "data") | dict.fromkeys(_TRAIN, "train")
+    homes |= dict.fromkeys(Mesh.__dataclass_fields__, "mesh")
+    for key in tables.get(table, {}):
+        if key not in known and key in homes:
+            raise SettingsError(f"{key} belongs under [{homes[key]}], not [{table}]")
+    checks.keywords(f"[{table}]", tables.get(table, {}), known)
+    if needed not in tables.get(table, {}):
+        raise SettingsError(f"the job file needs `{needed}` under [{table}]")
+
+
+def _split(table: Mapping[str, Any], title: str) -> tuple[str, dict[str, Any]]:
+    arguments = dict(table)
+    name = arguments.pop("name", None)
+    if not isinstance(name, str):
+        raise SettingsError(f"the job file needs `name`, a string, under [{title}]")
+    return name, arguments
+
+
+def _model(table: Mapping[str, Any]) -> Builder:
+    name, arguments = _split(table, "model")
+    path = name if ":" in name else f"ps_models:{_MODELS[checks.one_of('model', name, _MODELS)]}"
+    return Builder(path, arguments)
+
+
+def _class(title: str, table: Mapping[str, Any], base: type, module: Any) -> tuple[Any, Any]:
+    name, arguments = _split(table, title)
+    known = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base
+    }
+    found = import_name(name) if ":" in name else known[checks.one_of(title, name, known)]
+    check_arguments(name, found, arguments)
+    return found, arguments
+
+
+def _optimizer(table: Mapping[str, Any]) -> Callable[[torch.nn.Module], Any]:
+    named = {"name": "AdamW", **table}
+    kind, arguments = _class("optimizer", named, torch.optim.Optimizer, torch.optim)
+    arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+    return lambda model: kind(model.parameters(), **arguments)
+
+
+def _scheduler(table: Mapping[str, Any]) -> Callable[[Any, int], Any]:
+    module = torch.optim.lr_scheduler
+    kind, arguments = _class("scheduler", table, module.LRScheduler, module)
+    lengths = [name for name in _LENGTHS if name in inspect.signature(kind).parameters]
+    return lambda optimizer, steps: kind(optimizer, **dict.fromkeys(lengths, steps) | arguments)

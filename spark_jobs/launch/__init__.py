@@ -1,0 +1,1 @@
+"""Running the mesh's nodes as Spark tasks."""

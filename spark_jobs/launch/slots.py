@@ -1,0 +1,89 @@
+"""How many tasks a Spark application can run at once, and which fit gets them."""
+
+import re
+import threading
+import time
+from dataclasses import dataclass
+
+from pyspark import SparkContext
+
+from ps import Mesh, SettingsError
+
+_ROWS_PER_WORKER = 32  # with a smaller share of a batch, a worker costs more than it gives
+
+
+@dataclass(frozen=True)
+class Slots:
+    count: int  # 0 if nothing is known yet
+    exact: bool  # on a cluster, executors come and go
+
+    @classmethod
+    def of(cls, context: SparkContext) -> "Slots":
+        conf = context.getConf()
+
+        def number(key: str, default: float = 0) -> float:
+            return float(conf.get(key) or default)
+
+        jvm = context._jsc.sc()
+        present = jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile())
+        simulated = re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", str(context.master))
+        if is_local(context) and not simulated:
+            return cls(present, exact=True)
+        cores = number("spark.executor.cores", int(simulated[2]) if simulated else 1)
+        each = int(cores // number("spark.task.cpus", 1))
+        if gpu_share := number("spark.task.resource.gpu.amount"):
+            each = min(each, int(number("spark.executor.resource.gpu.amount") / gpu_share))
+        if simulated:
+            return cls(int(simulated[1]) * int(int(simulated[2]) // cores) * each, exact=True)
+        executors = number("spark.executor.instances") or number("spark.cores.max") // cores
+        if (conf.get("spark.dynamicAllocation.enabled") or "").lower() == "true":
+            executors = number("spark.dynamicAllocation.maxExecutors", executors)
+        return cls(max(present, int(executors) * each), exact=False)
+
+
+def is_local(context: SparkContext) -> bool:
+    """Do all executors run on the driver's host?"""
+    return str(context.master).startswith("local")
+
+
+def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
+    slots = Slots.of(context)
+    deadline = time.monotonic() + mesh.start_timeout
+    while not (slots.count or mesh.workers or resumed) and time.monotonic() < deadline:
+        time.sleep(0.2)  # the first executor has yet to register
+        slots = Slots.of(context)
+    default = resumed or max(1, min(slots.count, batch_size // _ROWS_PER_WORKER))
+    wanted = mesh.workers or max(default, mesh.min_workers or 1)
+    if not slots.exact or wanted <= slots.count:
+        return wanted
+    if slots.count >= (mesh.min_workers or mesh.workers or 1):
+        return slots.count
+    raise SettingsError(
+        f"{wanted} workers need {wanted} task slots at once, but {context.master} has "
+        f"{slots.count}: lower workers, or give Spark more, as with --master 'local[{wanted}]'"
+    )
+
+
+class Gate:
+    """Admits a fit's nodes as a group. Two fits that each held some slots would wait for ever."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken: dict[object, int] = {}
+
+    def enter(self, fit: object, wanted: int, slots: int, give_up: threading.Event) -> None:
+        with self._changed:
+            while fit not in self._taken and self._taken and not give_up.is_set():
+                if sum(self._taken.values()) + wanted <= slots:
+                    break
+                self._changed.wait(0.2)
+            self._taken[fit] = wanted
+            self._changed.notify_all()
+
+    def leave(self, fit: object) -> None:
+        with self._changed:
+            self._taken.pop(fit, None)
+            self._changed.notify_all()
+
+
+GATE = Gate()  # a process has one SparkContext, and so one set of slots

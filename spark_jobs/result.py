@@ -1,0 +1,58 @@
+"""What a fit returns, and what `load` brings back."""
+
+from collections.abc import Callable
+from os import PathLike
+from typing import Any
+
+from pyspark.sql import DataFrame
+from torch import nn
+
+from ps.state.progress import Record
+from ps.state.storage import Folder
+from spark_jobs.columns.select import check_frame
+from spark_jobs.scoring import frames, saved
+
+
+class Result:
+    """A trained model, with the knowledge of which columns feed it."""
+
+    def __init__(self, trained: saved.Trained) -> None:
+        self._trained = trained
+
+    @property
+    def model(self) -> nn.Module:
+        """A plain module on the CPU, in evaluation mode."""
+        return self._trained.model
+
+    @property
+    def history(self) -> list[Record]:
+        """One record an epoch."""
+        return self._trained.history
+
+    def predict(self, df: DataFrame) -> DataFrame:
+        """`df` with `prediction` added and, for classes, `probability`."""
+        check_frame("the data to predict on", df)
+        return frames.predict(self._trained, df)
+
+    def evaluate(self, df: DataFrame) -> dict[str, Any]:
+        """The `loss` and each metric, over all rows of `df`."""
+        check_frame("the data to evaluate on", df)
+        return frames.evaluate(self._trained, df)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model into a directory, given as a path or a `pyarrow.fs` URI."""
+        saved.save(self._trained, Folder.at(path))
+
+
+def load(
+    path: str | PathLike[str],
+    model: nn.Module | Callable[[], nn.Module] | None = None,
+    *,
+    loss: Any = None,
+) -> Result:
+    """Open a saved model.
+
+    Given `model`, it reads only weights and JSON; `loss` then supplies a loss of your own for
+    `evaluate`. Given none, it imports or unpickles the stored code, so trust the source.
+    """
+    return Result(saved.load(Folder.at(path), model, loss))

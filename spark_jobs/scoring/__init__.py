@@ -1,0 +1,1 @@
+"""A trained model: storing it, and scoring DataFrames with it."""

@@ -1,0 +1,54 @@
+"""Naming the code that builds a model, so that it can be built again without a pickle."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ps import SettingsError, checks
+
+
+@dataclass(frozen=True)
+class Builder:
+    path: str  # "package.module:name"
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: object) -> "Builder | None":
+        """None unless `model` is a function or class that another process could import."""
+        if isinstance(model, Builder):
+            return model
+        module, name = getattr(model, "__module__", ""), getattr(model, "__qualname__", "")
+        importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is model
+        return cls(f"{module}:{name}") if importable else None
+
+    def __call__(self) -> Any:
+        function = import_name(self.path)
+        check_arguments(self.path, function, self.arguments)
+        try:
+            return function(**self.arguments)
+        except Exception as error:
+            raise SettingsError(f"{self.path} could not be built: {error!r}") from error
+
+
+def import_name(path: str) -> Any:
+    module_name, _, name = path.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, ValueError, TypeError) as error:
+        raise SettingsError(
+            f"cannot import {path}: {error}. Put the module beside the job file, install it, or "
+            "ship it with --py-files"
+        ) from None
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise checks.unknown(f"name in {module_name}:", name, public)
+    return getattr(module, name)
+
+
+def check_arguments(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(function).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        checks.keywords(owner, given, parameters)

@@ -1,4 +1,4 @@
-"""One connection. Any thread may send; the network's thread reads and closes."""
+"""One connection. Any thread may send; the one that serves the network reads and closes."""
 
 import socket
 import ssl
@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Protocol
 
 from ps.errors import ProtocolError
@@ -19,7 +19,7 @@ _TLS_WRITE = 1 << 18  # a TLS write reports no progress until all of it is out
 
 
 class Handler(Protocol):
-    """Told, on the network's thread, what happens on a link."""
+    """Told, by the thread that serves the network, what happens on a link."""
 
     def received(self, link: "Link", message: Message, payload: Payload) -> None: ...
 
@@ -49,6 +49,7 @@ class Link:
         self._outbox: deque[memoryview] = deque()
         self._held: list[memoryview] = []  # frames that wait for the handshake
         self._negotiating = False  # TLS must hear from the other end before it can write
+        self._low_water = 1
         self._lock = threading.RLock()
         self._tls = isinstance(sock, ssl.SSLSocket)
         # A TLS session has one state for both directions.
@@ -76,7 +77,7 @@ class Link:
             self._changed(self)
 
     def ping(self) -> None:
-        """Show a sign of life, also while the network's thread is busy with an update."""
+        """Show a sign of life, also while the serving thread is busy with an update."""
         with self._lock:
             if self._outbox:
                 self.flush()
@@ -107,6 +108,7 @@ class Link:
                 with self._read_lock:
                     count = self.socket.recv_into(self._unfilled)
             except _WOULD_BLOCK:
+                self._wake_at(len(self._unfilled))
                 return
             except OSError as error:
                 self.close(error.strerror or str(error))
@@ -126,6 +128,14 @@ class Link:
             self.socket.close()
             self._outbox.clear()
         self._reader.close()
+
+    def _wake_at(self, size: int) -> None:
+        """Be woken once for much of a large payload, rather than for each of its packets."""
+        mark = min(size, 1 << 20) if size > 1 << 16 and not self._tls else 1
+        if mark != self._low_water:
+            self._low_water = mark
+            with suppress(OSError):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
 
     def _send_some(self, data: memoryview) -> int:
         if self._tls:

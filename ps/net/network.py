@@ -1,4 +1,8 @@
-"""A process's sockets: one thread serves them all, and a second keeps up their heartbeats."""
+"""A process's sockets. One thread at a time serves them all; another keeps up their heartbeats.
+
+A thread that waits for the network serves it too, which saves two hand-overs between threads in
+each step. The background thread takes over when nobody has done so for a moment.
+"""
 
 import contextlib
 import selectors
@@ -19,6 +23,7 @@ from ps.net.trust import Credentials
 
 HANDSHAKE_SECONDS = 5.0
 MAX_STRANGERS = 256  # accepted links still in their handshake; the oldest makes room
+_UNSERVED_SECONDS = 0.02
 
 
 class Network:
@@ -43,6 +48,12 @@ class Network:
         self._strangers: dict[Link, None] = {}
         self._calls: deque[Callable[[], None]] = deque()
         self._closing = threading.Event()
+        self._turn = threading.Lock()  # held by whoever serves
+        self._server: int | None = None  # that thread
+        self._guest = False  # `serve_until` has the turn, or wants it
+        self._background_from = 0.0  # until then, the background thread stands by
+        self._needed = threading.Event()
+        self._next_check = 0.0
         self._selector = selectors.DefaultSelector()
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
@@ -70,6 +81,20 @@ class Network:
             key.fileobj.close()
         self._selector.close()
         self._rope.close()
+
+    def serve_until(self, ready: Callable[[], object]) -> None:
+        """Only a handler may change what `ready` says. One thread alone may use this."""
+        self._guest = True
+        if not self._turn.acquire(blocking=False):
+            self._ring()
+            self._turn.acquire()
+        try:
+            while not ready():
+                self._poll()
+        finally:
+            self._background_from = time.monotonic() + _UNSERVED_SECONDS
+            self._turn.release()
+            self._guest = False
 
     def listen(self, host: str, handler: Handler) -> socket.socket:
         try:
@@ -136,11 +161,15 @@ class Network:
         return link
 
     def _soon(self, call: Callable[[], None]) -> None:
-        """Have the network's thread make a call. Only that thread touches the selector."""
+        """Have the serving thread make a call. Only it touches the selector."""
         self._calls.append(call)
-        if threading.current_thread() is not self._threads[0]:
-            with contextlib.suppress(OSError):  # full, so it is awake; or closed, so it is gone
-                self._rope.send(b"\0")
+        if threading.get_ident() != self._server:
+            self._needed.set()
+            self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # full, so it will be heard; or closed, so nobody serves
+            self._rope.send(b"\0")
 
     def _review_soon(self, link: Link) -> None:
         self._soon(partial(self._review, link))
@@ -167,23 +196,36 @@ class Network:
             self._review(link)
 
     def _serve(self) -> None:
-        next_check = 0.0
         while not self._closing.is_set():
-            # Read before the poll: if this thread was busy, what came meanwhile is heard first.
-            now = time.monotonic()
-            try:
-                for key, events in self._selector.select(0 if self._calls else self._period):
-                    key.data(events)
-                if now >= next_check:
-                    next_check = now + self._period
-                    self._close_silent(now)
-                while self._calls:
-                    self._calls.popleft()()
-            except Exception as error:
-                self._on_error(error)
+            resting = self._background_from - time.monotonic()
+            if self._guest or resting > 0:
+                if self._needed.wait(resting if resting > 0 else _UNSERVED_SECONDS):
+                    self._needed.clear()
+                    self._background_from = 0.0
+            elif self._turn.acquire(blocking=False):
+                self._poll()
+                self._turn.release()
+
+    def _poll(self) -> None:
+        self._server = threading.get_ident()
+        # Read before the poll: if this thread was busy, what came meanwhile is heard first.
+        now = time.monotonic()
+        try:
+            for key, events in self._selector.select(0 if self._calls else self._period):
+                key.data(events)
+            if now >= self._next_check:
+                self._next_check = now + self._period
+                self._close_silent(now)
+            while self._calls:
+                self._calls.popleft()()
+        except Exception as error:
+            self._on_error(error)
+        self._server = None
 
     def _close_silent(self, now: float) -> None:
         for link in self._links:
+            if now - link.heard > self._timeout:
+                link.fill()  # a trickle is too little to wake us, but is not silence
             if now - link.heard > self._timeout:
                 link.close(f"silent for {now - link.heard:.0f} s")
             elif not link.trusted and not link.dialled and now - link.opened > HANDSHAKE_SECONDS:

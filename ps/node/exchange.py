@@ -62,7 +62,7 @@ class Exchange:
         complete = False
         while not complete:
             self._monitor.wait(lambda: self._fresh or min(self._steps) >= step, self._generation)
-            with self._monitor:
+            with self._lock:
                 fresh, self._fresh = self._fresh, {}
                 complete = min(self._steps) >= step
             yield from fresh.items()
@@ -75,9 +75,8 @@ class Exchange:
                 self._bytes_sent += self._peers.send(rank, message, payload)
             if len(others) < len(to):
                 assert isinstance(message, Publish) and values is not None
-                with self._monitor:
-                    self._fresh[message.shard] = values
-                    self._steps[message.shard] = message.step
+                self._fresh[message.shard] = values
+                self._steps[message.shard] = message.step
 
 
 def _raw(values: Tensor) -> memoryview:

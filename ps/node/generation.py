@@ -106,9 +106,9 @@ class Generation:
 
     def _snapshot(self, order: m.Snapshot) -> int:
         node = self._node
-        with node.monitor:
-            for key in [k for k in node.shelf if k[0] not in (order.keep, order.snapshot)]:
-                del node.shelf[key]
+        for snapshot, owner in list(node.shelf):
+            if snapshot not in (order.keep, order.snapshot):
+                del node.shelf[snapshot, owner]
         part = Part(
             slices=self._shards.slices(self.step),
             groups=self._shards.optimizers.groups(),
@@ -119,8 +119,7 @@ class Generation:
         return sum(self._peers.send(keeper, label, packed, bulk=True) for keeper in order.keepers)
 
     def _keep(self, part: m.Part, packed: Payload) -> None:
-        with self._node.monitor:
-            self._node.shelf[part.snapshot, part.owner] = packed
+        self._node.shelf[part.snapshot, part.owner] = packed
         self._node.report(m.Held(self.number, part.snapshot, part.owner), b"")
 
     def _from_peer(self, sender: int, message: m.Message, payload: Payload) -> None:

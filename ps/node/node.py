@@ -14,6 +14,7 @@ from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.generation import Generation, Outfit
+from ps.node.memory import keep_freed_memory
 from ps.node.monitor import Monitor, Superseded
 from ps.node.ticket import Seat, Ticket
 from ps.recipe import Recipe
@@ -31,7 +32,10 @@ class _Node:
     def __init__(self, ticket: Ticket, seat: Seat) -> None:
         self._ticket = ticket
         self._seat = seat
-        self._monitor = Monitor()
+        self._network = Network(
+            ticket.credentials, ticket.heartbeat_timeout, self._fail, self._beat
+        )
+        self._monitor = Monitor(self._network)
         self._orders: deque[tuple[int, m.Message, Payload]] = deque()
         self._control: Link | None = None
         self._outfit: Outfit | None = None
@@ -39,8 +43,7 @@ class _Node:
 
     def run(self, rows: Iterable[Chunk] | None) -> None:
         ticket, seat = self._ticket, self._seat
-        network = Network(ticket.credentials, ticket.heartbeat_timeout, self._fail, self._beat)
-        with network, contextlib.suppress(Superseded):
+        with self._network as network, contextlib.suppress(Superseded):
             self._control = control = network.dial(ticket.coordinator, self)
             control.send(
                 m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, os.getpid())
@@ -68,7 +71,7 @@ class _Node:
             torch.cuda.set_device(device)
         partition = spool_partition(rows or (), seat.scratch)
         worker = None if rows is None else Worker(recipe, partition, seat.rank, device)
-        recipe.rehearse()  # torch imports a great deal for its first optimizer
+        keep_freed_memory()
         control.send(m.Loaded(partition.census, str(device)))
         coordinator = self._ticket.coordinator
         self._outfit = Outfit(
@@ -92,14 +95,12 @@ class _Node:
                 self._generation.obey(order, payload)
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
-        with self._monitor:
-            if isinstance(message, m.Assign):
-                self._monitor.newest = message.generation
-            self._orders.append((self._monitor.newest, message, payload))
+        if isinstance(message, m.Assign):
+            self._monitor.newest = message.generation
+        self._orders.append((self._monitor.newest, message, payload))
 
     def closed(self, link: Link, reason: str) -> None:
-        with self._monitor:
-            self._monitor.over = True
+        self._monitor.over = True
 
     def _beat(self) -> None:
         generation, outfit = self._generation, self._outfit

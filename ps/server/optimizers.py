@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ps.errors import MeshError, SettingsError
 from ps.plan.model import Layout, Parameter
+from ps.server import eager
 from ps.state.parts import Groups, Slots
 
 _ELEMENT_WISE = {
@@ -19,6 +20,7 @@ _ELEMENT_WISE = {
     optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
 }  # fmt: skip
 _PER_TENSOR = {optim.Adafactor, optim.Muon}
+_KNOWN = _ELEMENT_WISE | _PER_TENSOR
 _FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are only sometimes used
 _KERNEL_CHOICE = {"fused", "foreach", "capturable", "differentiable"}
 _MEMBERS = {"params", "param_names"}
@@ -116,7 +118,10 @@ class Optimizers:
         for group, names in self._groups:
             group["params"] = [tensor for name, tensor in tensors if name in names]
         for each in self._all:
-            each.step()
+            if _is_known(each):
+                eager.step(each)
+            else:
+                each.step()
 
     def schedule(self, steps: int) -> None:
         """Move the schedulers on to where they stand after `steps` steps.
@@ -131,7 +136,7 @@ class Optimizers:
                 if self._scheduled_steps > 1:
                     each.step()
                     continue
-                with warnings.catch_warnings():  # a replay has no optimizer step before it
+                with warnings.catch_warnings():  # it cannot see our optimizer steps
                     warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
                     each.step()
 
@@ -183,14 +188,15 @@ class Optimizers:
 
 def _is_known(optimizer: optim.Optimizer) -> bool:
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _ELEMENT_WISE | _PER_TENSOR and not hooked
+    return type(optimizer) in _KNOWN and not hooked
 
 
 def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         raise SettingsError(f"{setting} must be a function, such as `{example}`")
     try:
-        return function(*arguments)
+        with eager.building():
+            return function(*arguments)
     except MeshError:
         raise
     except Exception as error:

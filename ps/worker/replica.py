@@ -14,7 +14,7 @@ Emit = Callable[[int, Tensor, tuple[int, ...]], None]  # shard, gradient, unused
 
 
 class Replica:
-    def __init__(self, model: nn.Module, plan: Plan) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, rank: int) -> None:
         self._plan = plan
         self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
         trained = set(self.parameters)
@@ -23,6 +23,10 @@ class Replica:
         for parameter in self.parameters:
             parameter.data = parameter.data.contiguous()
         self._sizes = [[piece.size for piece in shard.pieces] for shard in plan.shards]
+        # Our own shards go last, so that other servers start while we work on these.
+        order = sorted(range(len(plan.shards)), key=lambda i: plan.shards[i].owner == rank)
+        self._piece_counts = {shard: len(self._sizes[shard]) for shard in order}
+        self._targets: dict[int, tuple[list[int], list[Tensor]]] = {}
         self._joined: dict[int, Tensor] = {}
         self._shards_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, shard in enumerate(plan.shards):
@@ -43,9 +47,12 @@ class Replica:
             hook.remove()
 
     def write(self, shard: int, weights: Tensor) -> None:
-        views = [
-            self._view(self.parameters[p.parameter], p) for p in self._plan.shards[shard].pieces
-        ]
+        pieces = self._plan.shards[shard].pieces
+        places = [self.parameters[piece.parameter].data_ptr() for piece in pieces]
+        known, views = self._targets.get(shard, ([], []))
+        if places != known:  # a layer may move its weights, as RNNs do for cuDNN
+            views = [self._view(self.parameters[p.parameter].detach(), p) for p in pieces]
+            self._targets[shard] = places, views
         torch.split_with_sizes_copy(weights.to(views[0].device), self._sizes[shard], out=views)
 
     def clear_gradients(self) -> None:
@@ -59,7 +66,7 @@ class Replica:
 
     def backward(self, loss: Tensor | None, emit: Emit) -> None:
         """Run a step's last backward pass, emitting each shard as soon as it is complete."""
-        self._missing = {shard: len(sizes) for shard, sizes in enumerate(self._sizes)}
+        self._missing = dict(self._piece_counts)
         self._arrived.clear()
         if loss is not None and loss.requires_grad:
             self._emit = emit
@@ -90,13 +97,13 @@ class Replica:
         views, unused = [], []
         for i, piece in enumerate(self._plan.shards[shard].pieces):
             parameter = self.parameters[piece.parameter]
-            if parameter.grad is None:
+            if (gradient := parameter.grad) is None:
                 unused.append(i)
                 views.append(parameter.new_zeros(()).expand(piece.size))
                 continue
-            if parameter.grad.is_sparse or not parameter.grad.is_contiguous():
-                parameter.grad = parameter.grad.to_dense().contiguous()
-            views.append(self._view(parameter.grad, piece))
+            if gradient.is_sparse or not gradient.is_contiguous():
+                parameter.grad = gradient = gradient.to_dense().contiguous()
+            views.append(self._view(gradient, piece))
         if len(views) == 1 and not unused:
             return views[0], ()
         if shard not in self._joined:
@@ -105,5 +112,5 @@ class Replica:
 
     @staticmethod
     def _view(tensor: Tensor, piece: Piece) -> Tensor:
-        flat = tensor.detach().view(-1)
-        return flat if piece.size == len(flat) else flat[piece.start : piece.stop]
+        flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+        return flat if piece.size == flat.numel() else flat[piece.start : piece.stop]

@@ -54,7 +54,7 @@ class Worker:
     ) -> None:
         if self._replica is not None:
             self._replica.close()
-        self._replica = Replica(self._model, plan)
+        self._replica = Replica(self._model, plan, self._rank)
         self._shards = len(plan.shards)
         self._rows = rows
         self._servers = servers

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export SPARK_LOCAL_IP ?= 127.0.0.1
+MASTER ?= local[2]
+
+.PHONY: demo test lint benchmark setup java fashion-mnist
+
+demo: setup fashion-mnist
+	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
+	$(VENV)/bin/spark-submit --master '$(MASTER)' --conf spark.log.level=ERROR \
+		spark_jobs/train.py examples/fashion_mnist.toml
+
+test: setup
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	mkdir -p build/mypy && ln -sfn ../../models build/mypy/ps_models
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: setup fashion-mnist
+	$(VENV)/bin/python -m benchmarks.steps
+	$(VENV)/bin/python -m benchmarks.end_to_end
+
+setup: java $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Debian packages are installed only where that takes no password.
+apt = { [ "$$(id -u)" = 0 ] && command -v apt-get && apt-get update && apt-get install -y $(1); } >/dev/null 2>&1
+
+java:
+	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || $(call apt,default-jre-headless) || { \
+		echo "Spark needs Java 17 or later. Install it with one of:"; \
+		echo "  sudo apt-get install default-jre-headless"; \
+		echo "  brew install --cask temurin@17"; exit 1; }
+
+fashion-mnist:
+	@test -d /usr/share/datasets/fashion-mnist || $(call apt,dataset-fashion-mnist) || \
+		echo "Debian's dataset-fashion-mnist is not installed; the publisher's files are used."

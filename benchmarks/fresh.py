@@ -1,0 +1,33 @@
+"""Runs a function in a new process with a new Spark session, as a submitted job would be."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from pyspark.sql import SparkSession
+
+from examples import fashion_mnist
+
+DATA = Path("data/fashion-mnist")
+
+
+def in_fresh_session(function: Callable[..., float], *arguments: object) -> float:
+    """`function` gets Fashion-MNIST's training rows as a DataFrame, then `arguments`."""
+    fashion_mnist.write_parquet(DATA)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run, function, arguments).result()
+
+
+def _run(function: Callable[..., float], arguments: tuple) -> float:
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if not os.environ.get("BENCHMARK_VERBOSE"):
+        quiet = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(quiet, 1)
+        os.dup2(quiet, 2)
+    builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    with builder.config("spark.driver.memory", "4g").getOrCreate() as spark:
+        return function(spark.read.parquet(str(DATA / "train.parquet")), *arguments)

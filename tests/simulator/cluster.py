@@ -1,0 +1,208 @@
+"""The simulated world of the real `Coordinator`, and the faults that can be brought on it."""
+
+import random
+from collections import Counter
+
+from ps import messages as m
+from ps.coordinator.machine import Coordinator
+from ps.coordinator.world import Course, Lost, Member, Recalled, Received, Tick, Written
+from ps.state.progress import Progress
+from tests.simulator.clock import Clock
+from tests.simulator.node import Node, gradient
+
+
+class Cluster:
+    def __init__(self, seed, course: Course, rows, clip_norm=None):
+        self.random = random.Random(seed)
+        self.clock = Clock(self.random)
+        self.course = course
+        self.rows = rows
+        self.steps = -(-rows // course.batch_size)
+        self.clip_norm = clip_norm
+        self.log = []
+        self.fired = Counter()
+        self.checkpoints = []  # (progress, plan, censuses, parts by rank)
+        self.nodes = {}
+        self.broken = set()
+        self.withheld = 0  # so many launches will find no slot
+        self.driver = 0
+        self.start_driver()
+        self.tick()
+
+    def run(self, seconds=5000):
+        while not self.coordinator.finished:
+            assert self.clock.now < seconds, "the run does not end"
+            self.clock.advance()
+        progress, _, _, parts = self.checkpoints[-1]
+        epochs = range(1, self.course.epochs + 1)
+        expected = sum(gradient(epoch, row) for epoch in epochs for row in range(self.rows))
+        assert self.weights(parts) == expected, "a batch was lost, or applied twice"
+        assert [record["rows"] for record in progress.history] == [self.rows] * len(epochs)
+        return progress.history
+
+    @staticmethod
+    def weights(parts):
+        (weights,) = {value for masters, _ in parts.values() for value in masters.values()}
+        return weights
+
+    # Faults
+
+    def crash(self, node):
+        node.alive = False
+        self.note("crash", node.member)
+        self.clock.after(
+            self.random.choice([0.01, 3]), self.post, self.driver, Lost(node.member, "crash")
+        )
+
+    def cut_off(self, node):
+        """It is given up for lost, but goes on talking until it hears so."""
+        self.note("cut off", node.member)
+        self.post(self.driver, Lost(node.member, "silent"))
+
+    def break_link(self, a, b):
+        self.note("broken link", (a.member, b.member))
+        self.broken.add((a, b.rank, a.generation))
+
+    def withhold_slot(self, node):
+        self.withheld += 1
+        self.crash(node)
+
+    def restart_driver(self):
+        self.note("driver restart", self.driver)
+        self.start_driver()
+
+    def note(self, kind, detail):
+        self.fired[kind] += 1
+        self.notice(f"{kind}: {detail}")
+
+    # Plumbing
+
+    def start_driver(self):
+        self.driver += 1
+        self.drafts = {}
+        self.announced = []
+        self.coordinator = Coordinator(self.course, self)
+
+    def tick(self):
+        self.clock.after(0.5, self.tick)
+        self.post(self.driver, Tick())
+
+    def post(self, driver, event):
+        if driver == self.driver and not self.coordinator.finished:
+            self.coordinator.handle(event)
+
+    def to_coordinator(self, node, message, payload):
+        def arrive(driver=self.driver):
+            self.post(driver, Received(node.member, message, payload, self.clock.now))
+
+        if node.alive:
+            self.clock.carry((node, None), arrive)
+
+    def to_peer(self, node, rank, message, values):
+        generation, driver = node.generation, self.driver
+        link = node, rank, isinstance(message, m.Part)
+        if rank == m.COORDINATOR:
+            self.clock.carry(link, self.store, driver, message.snapshot, message.owner, values)
+            return
+        peer = self.nodes.get(node.addresses[rank])
+
+        def arrive():
+            intact = (node, rank, generation) not in self.broken
+            if intact and peer and peer.alive and peer.generation == generation:
+                if node.alive or self.random.random() < 0.5:
+                    peer.on_peer(node.rank, message, values)
+                else:
+                    self.broken.add((node, rank, generation))  # the rest died with the sender
+            else:
+                report = m.LinkDown(generation, rank, "silent")
+                self.clock.after(self.random.uniform(0, 3), node.report, report)
+
+        self.clock.carry(link, arrive)
+
+    def store(self, driver, snapshot, key, value):
+        draft = self.drafts.setdefault((driver, snapshot), {})
+        draft[key] = value
+        manifest = draft.get("manifest")
+        newest = (driver, snapshot) == max(self.drafts) and driver == self.driver
+        if manifest and len(draft) == manifest[1].nodes + 1 and newest:
+            self.checkpoints.append(
+                (*manifest, {k: v for k, v in draft.items() if k != "manifest"})
+            )
+            self.clock.after(0.05, self.post, driver, Written(snapshot, self.clock.now))
+
+    # `World`
+
+    def now(self):
+        return self.clock.now
+
+    def launch(self, workers, incarnation):
+        for node in self.nodes.values():
+            node.alive = False
+        self.nodes, self.workers, self.withheld = {}, workers, 0
+        for rank in range(workers):
+            self.replace(Member(rank, incarnation))
+
+    def replace(self, member):
+        def boot(nodes=self.nodes):
+            if nodes is self.nodes:
+                nodes[member] = Node(self, member, self.workers)
+
+        if self.withheld and self.workers > 1:
+            self.withheld -= 1
+            self.note("no slot", member)
+        else:
+            self.clock.after(self.random.uniform(0, 2), boot)
+
+    def is_preparing(self):
+        return False
+
+    def welcome(self, member):
+        self.send(member, m.Welcome(()))
+
+    def send(self, member, message, payload=b""):
+        if node := self.nodes.get(member):
+            self.clock.carry((None, node), lambda: node.alive and node.on_order(message, payload))
+
+    def drop(self, member):
+        if node := self.nodes.get(member):
+            self.clock.after(self.random.uniform(0, 4), setattr, node, "alive", False)
+
+    def listen_host(self, member):
+        return ""
+
+    def recall(self, censuses):
+        for progress, plan, stored, parts in reversed(self.checkpoints):
+            if stored == censuses:
+                self.fired["from a checkpoint"] += 1
+                return Recalled(progress, plan, lambda _, rank, parts=parts: parts[rank])
+            if not progress.step:
+                self.fired["with other workers"] += 1
+                return self.fresh(progress, self.weights(parts))
+        return self.fresh(Progress(), 0)
+
+    @staticmethod
+    def fresh(progress, weights):
+        return Recalled(
+            progress, None, lambda plan, rank: ({i: weights for i, _ in plan.owned(rank)}, 0)
+        )
+
+    def write_checkpoint(self, snapshot, progress, plan, censuses):
+        self.store(self.driver, snapshot, "manifest", (progress, plan, censuses))
+
+    def merge_buffers(self, buffers):
+        return b""
+
+    def merge_scores(self, scores):
+        return {}
+
+    def announce(self, history):
+        epoch = history[-1]["epoch"]
+        assert not self.announced or epoch == self.announced[-1] + 1, "an epoch was told twice"
+        self.announced.append(epoch)
+
+    def show(self, step, total):
+        pass
+
+    def notice(self, text):
+        self.fired["from a snapshot"] += "from the snapshot" in text
+        self.log.append(f"{self.clock.now:8.3f}  {text}")

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from tests.support.spark import ENVIRONMENT
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    from pyspark.sql import SparkSession
+
+    os.environ.update(ENVIRONMENT)
+    builder = SparkSession.builder.master("local[4]").config(
+        map={
+            "spark.ui.showConsoleProgress": "false",
+            "spark.sql.shuffle.partitions": "4",
+            "spark.default.parallelism": "2",
+            "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+            "spark.log.level": "OFF",
+        }
+    )
+    with builder.getOrCreate() as session:
+        yield session

@@ -1,0 +1,70 @@
+"""Test hosts: network namespaces on one bridge."""
+
+import ctypes
+import os
+import secrets
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from ps.processes import ProcessLauncher
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str
+
+    def ip(self, command):
+        subprocess.run(["ip", "-n", self.namespace, *command.split()], check=True)
+
+    def enter(self):
+        """Move this thread, and those that it starts, onto the host."""
+        with open(f"/run/netns/{self.namespace}") as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+    def call(self, function, *arguments, **keywords):
+        with ThreadPoolExecutor(1, initializer=self.enter) as pool:
+            return pool.submit(function, *arguments, **keywords).result()
+
+
+@contextmanager
+def network(count):
+    """The first host holds the bridge. Every interface has a different name."""
+    tag = secrets.token_hex(3)
+    hosts = [Host(f"psmesh-{tag}-{i}", f"10.77.0.{i + 1}") for i in range(count)]
+    try:
+        for host in hosts:
+            if os.system(f"ip netns add {host.namespace} 2>/dev/null"):
+                pytest.skip("needs the right to make network namespaces")
+            host.ip("link set lo up")
+        hub, *others = hosts
+        hub.ip("link add bridge0 up type bridge")
+        hub.ip(f"address add {hub.address}/24 dev bridge0")
+        for i, host in enumerate(others):
+            hub.ip(f"link add port{i} type veth peer name nic{i} netns {host.namespace}")
+            hub.ip(f"link set port{i} master bridge0 up")
+            host.ip(f"address add {host.address}/24 dev nic{i}")
+            host.ip(f"link set nic{i} up")
+        yield hosts
+    finally:
+        for host in hosts:
+            os.system(f"ip netns delete {host.namespace} 2>/dev/null")
+
+
+class HostLauncher(ProcessLauncher):
+    """Rank r runs on `hosts[r]`. The fit itself must be called on `driver`."""
+
+    def __init__(self, rows, workers, driver, hosts):
+        def source(rank, workers):
+            hosts[rank].enter()
+            return rows(rank, workers)
+
+        super().__init__(source, workers)
+        self.driver = driver
+
+    def hosts(self):
+        return self.driver.address, self.driver.address

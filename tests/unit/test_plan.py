@@ -1,0 +1,64 @@
+from collections import Counter
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ps.plan.model import Layout, Parameter
+from ps.plan.placement import choose_keepers, make_plan
+from ps.worker.batches import Batches, steps_per_epoch
+
+tensors = st.tuples(st.integers(1, 3_000_000), st.sampled_from([4, 8]), st.booleans())
+
+
+def layout_of(tensors):
+    return Layout(
+        tuple(
+            Parameter(str(i), (size,), f"float{8 * itemsize}", itemsize, divisible)
+            for i, (size, itemsize, divisible) in enumerate(tensors)
+        )
+    )
+
+
+@given(st.lists(tensors, min_size=1, max_size=12), st.integers(1, 9))
+def test_every_element_has_one_owner(tensors, workers):
+    layout = layout_of(tensors)
+    plan = make_plan(layout, workers)
+    for index, parameter in enumerate(layout.parameters):
+        pieces = [p for shard in plan.shards for p in shard.pieces if p.parameter == index]
+        assert [p.start for p in pieces] + [parameter.size] == [0] + [p.stop for p in pieces]
+        assert parameter.divisible or len(pieces) == 1
+    for shard in plan.shards:
+        assert len({layout.parameters[p.parameter].dtype for p in shard.pieces}) == 1
+
+
+@given(st.lists(st.integers(1, 3_000_000), min_size=1, max_size=12), st.integers(1, 9))
+def test_owners_get_equal_shares(sizes, workers):
+    plan = make_plan(layout_of((size, 4, True) for size in sizes), workers)
+    for rank in range(workers):
+        assert sum(shard.size for _, shard in plan.owned(rank)) <= sum(sizes) / workers + 32
+
+
+def test_keepers_are_on_another_host_or_else_in_another_executor():
+    for places in ([(h, e) for e in "12" for h in "abc"], [("a", e) for e in "1122"]):
+        keepers = choose_keepers(places, replicas=2)
+        level = 0 if places[0][0] != places[1][0] else 1
+        assert all(places[k][level] != places[rank][level] for rank, (k,) in enumerate(keepers))
+        assert set(Counter(keepers).values()) == {1}
+    assert choose_keepers([("a", "1")], replicas=3) == [()]
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=6).filter(sum), st.integers(1, 70))
+def test_batches_hold_every_row_once_and_are_even(rows, batch_size):
+    steps = range(steps_per_epoch(sum(rows), batch_size))
+    workers = [Batches(rows, rank, batch_size, seed=0, epoch=1) for rank in range(len(rows))]
+    for count, worker in zip(rows, workers, strict=True):
+        assert sorted(np.concatenate([worker.rows(step) for step in steps])) == list(range(count))
+    sizes = [sum(len(worker.rows(step)) for worker in workers) for step in steps]
+    assert sizes == [workers[0].whole_size(step) for step in steps]
+    assert max(1, max(sizes) - 1) <= min(sizes) <= max(sizes) <= batch_size
+
+
+def test_each_epoch_has_its_own_order():
+    first, second = (Batches([100], 0, 100, seed=0, epoch=epoch).rows(0) for epoch in (1, 2))
+    assert first.tolist() != second.tolist()

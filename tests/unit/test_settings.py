@@ -1,0 +1,86 @@
+"""Mistakes are caught on the driver, before Spark is involved."""
+
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from ps import Mesh, MeshError, SettingsError
+from ps.node.device import visible_index
+from ps.shipping import pickle_code
+from spark_jobs import Trainer
+from tests.support.mesh import mlp
+
+OTHER = mlp()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"epoch": 3}, "unknown Trainer setting 'epoch'; did you mean 'epochs'"),
+        ({"loss": "crossentropy"}, "did you mean 'cross_entropy'"),
+        ({"loss": nn.MSELoss}, "loss must be one of"),
+        ({"batch_size": 0}, "batch_size must be a whole number of at least 1, not 0"),
+        ({"epochs": 1.5}, "epochs must be a whole number"),
+        ({"clip_norm": -1}, "clip_norm must be a number above 0"),
+        ({"device": "gpu"}, "unknown device 'gpu'"),
+        ({"metrics": "accuracy"}, "metrics must be a list"),
+        ({"metrics": ["acuracy"]}, "did you mean 'accuracy'"),
+        ({"callbacks": print}, "callbacks must be a list"),
+        ({"features": []}, "features must be a column's name, or a list"),
+        ({"weight": "w", "loss": nn.MSELoss()}, "weight needs a loss for each row"),
+        ({"model": "mlp"}, "model must be an nn.Module"),
+        ({"model": nn.LazyLinear(3)}, "lazy layers"),
+        ({"model": mlp().requires_grad_(False)}, "nothing to train"),
+        ({"optimizer": torch.optim.SGD(OTHER.parameters())}, "optimizer must be a function"),
+        ({"optimizer": lambda m: torch.optim.SGD(OTHER.parameters())}, "not parameters of the"),
+        ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, "LBFGS needs a closure"),
+        ({"scheduler": lambda optimizer: None}, "scheduler could not be built"),
+        ({"resume": "require"}, "needs a run_dir"),
+        ({"mesh": {"workers": 2}}, "mesh must be a ps.Mesh"),
+    ],
+)
+def test_trainer(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        Trainer(**{"model": mlp(), "loss": "cross_entropy", **settings})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"worker": 2}, "did you mean 'workers'"),
+        ({"workers": 0}, "workers must be a whole number of at least 1"),
+        ({"workers": True}, "workers must be a whole number"),
+        ({"workers": 2, "min_workers": 3}, "min_workers=3 is more than workers=2"),
+        ({"topology": "ring"}, "unknown topology 'ring'"),
+        ({"replicas": None}, "replicas must be a whole number"),
+        ({"heartbeat_timeout": float("nan")}, "heartbeat_timeout must be a number above 0"),
+        ({"tls": True}, "tls takes the paths of PEM files"),
+    ],
+)
+def test_mesh(settings, message):
+    with pytest.raises(MeshError, match=message):
+        Mesh(**settings)
+
+
+def test_a_mesh_is_a_frozen_value():
+    mesh = Mesh(workers=2, tls={"cert": "a", "key": "b"})
+    assert {mesh} == {copy.deepcopy(mesh), pickle.loads(pickle.dumps(mesh))}
+    with pytest.raises(AttributeError):
+        mesh.workers = 3
+
+
+def test_code_that_cannot_travel():
+    with pytest.raises(SettingsError, match=r"cannot be sent to executors.*lock"):
+        pickle_code(threading.Lock())
+
+
+@pytest.mark.parametrize(
+    ("mask", "gpu", "index"), [("", "1", 1), ("2,3", "3", 1), ("GPU-a", "GPU-a", 0)]
+)
+def test_a_gpu_address_under_a_mask(monkeypatch, mask, gpu, index):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    assert visible_index(gpu) == index

@@ -24,6 +24,7 @@ lint: $(VENV)/installed
 benchmark: setup fashion-mnist
 	$(VENV)/bin/python -m benchmarks.steps
 	$(VENV)/bin/python -m benchmarks.end_to_end
+	$(VENV)/bin/python -m benchmarks.recovery
 
 setup: java $(VENV)/installed
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from pyspark.sql import SparkSession
 
@@ -14,14 +15,14 @@ from examples import fashion_mnist
 DATA = Path("data/fashion-mnist")
 
 
-def in_fresh_session(function: Callable[..., float], *arguments: object) -> float:
+def in_fresh_session(function: Callable[..., Any], *arguments: object) -> Any:
     """`function` gets Fashion-MNIST's training rows as a DataFrame, then `arguments`."""
     fashion_mnist.write_parquet(DATA)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, function, arguments).result()
 
 
-def _run(function: Callable[..., float], arguments: tuple) -> float:
+def _run(function: Callable[..., Any], arguments: tuple) -> Any:
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if not os.environ.get("BENCHMARK_VERBOSE"):

@@ -46,6 +46,8 @@ def fit(
         recipe.model.load_state_dict(stored.fixed, strict=False)
         del stored
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
+    if recipe.layout.single_owner and workers > 1:
+        log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
     course = Course(
         recipe.mesh,
         workers,

@@ -6,7 +6,7 @@ import pytest
 
 from ps import Mesh
 from spark_jobs import Trainer, load
-from tests.support.faults import Saboteur, adam, cosine, fragile, freeze, is_gone, kill
+from tests.support.faults import Saboteur, adam, cosine, eventually, fragile, freeze, is_gone, kill
 from tests.support.mesh import assert_same_bits, classes
 from tests.support.spark import LOCAL_CLUSTER, ROOT, frame, run
 
@@ -44,7 +44,7 @@ def test_lost_python_workers(rows, undisturbed, tmp_path, fault, victims):
     layer = Saboteur(tmp_path, {18: fault}, victims, delay=0.01)
     result = fit(rows, layer, mesh={"heartbeat_timeout": 6})
     assert len(layer.struck()) == victims
-    assert all(map(is_gone, layer.struck()))
+    eventually(lambda: all(map(is_gone, layer.struck())))
     assert len(layer.trained()) == 3 + victims, "the survivors kept their processes"
     assert sum(record["recoveries"] for record in result.history) >= 1
     assert_same_bits(result.model, undisturbed)

@@ -10,11 +10,14 @@ from pyspark.sql import DataFrame
 from ps_models import MLP
 
 SIZES = [784, 256, 128, 10]
-WORKERS, BATCH_SIZE, LEARNING_RATE = 2, 256, 2e-3
+ROWS, WORKERS, BATCH_SIZE, LEARNING_RATE = 60_000, 2, 256, 2e-3
 
 
-def train(rows: DataFrame, count: int, epochs: int, checkpoint=None, on_step=None) -> dict:
-    """Returns the weights. With `checkpoint`, it saves there each epoch and resumes from there."""
+def train(rows: DataFrame, epochs: int, checkpoint=None, on_step=None, loaders: int = 0) -> dict:
+    """Returns the weights. With `checkpoint`, it saves there each epoch and resumes from there.
+
+    Its default is one loader process. With no spare core, loading in line is faster.
+    """
 
     def on_worker():
         import torch.distributed as dist
@@ -31,8 +34,7 @@ def train(rows: DataFrame, count: int, epochs: int, checkpoint=None, on_step=Non
             model.load_state_dict(weights)
             optimizer.load_state_dict(state)
         wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        # With no spare core, its default loader process is slower than loading in line.
-        loader = _get_spark_partition_data_loader(count // WORKERS, BATCH_SIZE // WORKERS, 0)
+        loader = _get_spark_partition_data_loader(ROWS // WORKERS, BATCH_SIZE // WORKERS, loaders)
         for epoch in range(done, epochs):
             for features, label in loader:
                 if on_step and dist.get_rank() == 1:

@@ -29,31 +29,38 @@ def with_psmesh(rows) -> dict:
     return trainer.fit(rows).model.state_dict()
 
 
-def with_distributor(rows) -> dict:
-    return distributor.train(rows, 60_000, EPOCHS)
-
-
-def timed(rows, train, earlier_fits: int) -> float:
-    for _ in range(earlier_fits + 1):
+def timed(rows, train) -> list[float]:
+    """Two fits in one session."""
+    seconds = []
+    for _ in range(2):
         began = time.perf_counter()
         weights = train(rows)
-        seconds = time.perf_counter() - began
+        seconds.append(time.perf_counter() - began)
     model = MLP(SIZES)
     model.load_state_dict(weights)
     pixels, labels = map(torch.from_numpy, fashion_mnist.arrays("test"))
     if (model(pixels).argmax(1) == labels).float().mean() < 0.82:
-        raise RuntimeError(f"{train.__name__} did not learn")
+        raise RuntimeError(f"{train} did not learn")
     return seconds
 
 
 def main() -> None:
     rounds = arguments(__doc__, rounds=3).parse_args().rounds
-    for earlier_fits, title in enumerate(["The first fit of a session", "A second fit"]):
-        sides = {
-            "psmesh": partial(in_fresh_session, timed, with_psmesh, earlier_fits),
-            "TorchDistributor": partial(in_fresh_session, timed, with_distributor, earlier_fits),
-        }
-        compare(title, "s", sides, rounds)
+    peer = partial(distributor.train, epochs=EPOCHS)
+    fits = {
+        "psmesh": with_psmesh,
+        "TorchDistributor, default loader": partial(peer, loaders=1),
+        "TorchDistributor, loading in line": peer,
+    }
+    later: dict[str, list[float]] = {name: [] for name in fits}
+
+    def first(name: str) -> float:
+        seconds, second = in_fresh_session(timed, fits[name])
+        later[name].append(second)
+        return seconds
+
+    compare("The first fit of a session", "s", {n: partial(first, n) for n in fits}, rounds)
+    compare("Its second fit", "s", {name: later[name].pop for name in fits}, rounds)
 
 
 if __name__ == "__main__":

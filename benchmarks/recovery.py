@@ -67,7 +67,7 @@ def with_psmesh(rows, killer: Killer) -> None:
 
 
 def with_distributor(rows, killer: Killer) -> None:
-    train = partial(distributor.train, rows, 60_000, EPOCHS, killer.mark.with_name("state"), killer)
+    train = partial(distributor.train, rows, EPOCHS, killer.mark.with_name("state"), killer)
     try:
         train()
     except Exception:  # the whole job has failed: submit it again at once, in the same session

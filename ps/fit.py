@@ -91,12 +91,7 @@ def _check_length(stored: Stored, epochs: int, run: Run) -> None:
 
 
 def _plateau_entry(recipe: Recipe, validates: bool) -> str | None:
-    """A plateau scheduler watches the loss or, if it looks for a maximum, the first metric."""
-    mode = recipe.rehearse().plateau_mode()
-    if mode is None:
-        return None
-    if mode == "min":
-        return "val_loss" if validates else "loss"
-    if not validates or not recipe.metrics:
-        raise SettingsError("a plateau scheduler with mode='max' needs validation and a metric")
-    return f"val_{next(iter(recipe.metrics))}"
+    score = recipe.plateau()
+    if score not in (None, "loss") and not validates:
+        raise SettingsError("a plateau scheduler with mode='max' needs validation")
+    return f"val_{score}" if score and validates else score

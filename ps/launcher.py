@@ -20,8 +20,11 @@ class Launcher(Protocol):
 
     def open(self, ticket: Ticket, report: Report) -> None: ...
 
-    def launch(self, workers: int, incarnation: int) -> None:
-        """End all nodes, spread the rows over `workers`, and start every node anew."""
+    def launch(self, workers: int, servers: int, incarnation: int) -> None:
+        """End all nodes, spread the rows over `workers`, and start every node anew.
+
+        Servers, which get no rows, take the ranks after the workers.
+        """
 
     def replace(self, member: Member) -> None:
         """End whatever runs as this rank, and start it again on the same rows."""

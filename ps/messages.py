@@ -8,6 +8,7 @@ from msgspec import Struct
 from ps.plan.model import Plan
 
 Address = tuple[str, int]
+Payload = bytes | memoryview
 COORDINATOR = -1  # stands where a rank would
 
 
@@ -33,6 +34,22 @@ class Tally(Struct, frozen=True):
     weight: float = 0.0
 
 
+class Gauge(Struct):
+    """The mean and the largest of some readings."""
+
+    count: int = 0
+    total: int = 0
+    most: int = 0
+
+    def add(self, reading: int) -> None:
+        self.count += 1
+        self.total += reading
+        self.most = max(self.most, reading)
+
+    def __add__(self, other: "Gauge") -> "Gauge":
+        return Gauge(self.count + other.count, self.total + other.total, max(self.most, other.most))
+
+
 # On any link
 
 
@@ -55,7 +72,6 @@ class Hello(Message, frozen=True):
     incarnation: int
     host: str
     executor: str
-    pid: int
 
 
 class Welcome(Message, frozen=True):
@@ -66,14 +82,13 @@ class Welcome(Message, frozen=True):
 
 class Loaded(Message, frozen=True):
     census: Census
-    device: str
 
 
 # Orders
 
 
 class Assign(Message, frozen=True):
-    """Drop whatever you are doing, and open a listener for a new generation."""
+    """Drop whatever you are doing, and get ready for a new generation."""
 
     generation: int
     plan: Plan
@@ -143,6 +158,7 @@ class Trained(Done, frozen=True):
 
     tally: Tally
     bytes_sent: int
+    gauges: dict[str, Gauge] = {}
 
 
 class Copied(Done, frozen=True):
@@ -188,6 +204,8 @@ class Push(Message, frozen=True):
     step: int
     weight: float
     unused: tuple[int, ...] = ()  # the pieces that got no gradient
+    version: int = 0  # of the weights that it was computed on
+    last: bool = False  # of its leg
 
 
 class Norm(Message, frozen=True):
@@ -198,10 +216,12 @@ class Norm(Message, frozen=True):
 
 
 class Publish(Message, frozen=True):
-    """Payload: a shard's weights after `step` steps."""
+    """Payload: a shard's weights after `version` steps; none if only the clock has moved."""
 
     shard: int
-    step: int
+    version: int
+    clock: int  # every worker has pushed for so many steps
+    settled: bool = True  # else newer weights are sure to follow, and these may be dropped
 
 
 class Part(Message, frozen=True):

@@ -26,7 +26,7 @@ class ProcessLauncher:
         self._workers = workers
         self._gpu = gpu
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, "torch._dynamo"])
+        self._context.set_forkserver_preload([__name__])
         self._watchers: list[threading.Thread] = []
         self.processes: dict[int, BaseProcess] = {}
 
@@ -40,10 +40,10 @@ class ProcessLauncher:
         self._ticket = ticket
         self._report = report
 
-    def launch(self, workers: int, incarnation: int) -> None:
+    def launch(self, workers: int, servers: int, incarnation: int) -> None:
         self._kill_all()
         self._workers = workers
-        for rank in range(workers):
+        for rank in range(workers + servers):
             self.start(Member(rank, incarnation))
 
     def replace(self, member: Member) -> None:
@@ -79,4 +79,5 @@ class ProcessLauncher:
 
 def _main(ticket: Ticket, seat: Seat, source: bytes, workers: int) -> None:
     torch.set_num_threads(1)
-    run_node(ticket, seat, cloudpickle.loads(source)(seat.rank, workers))
+    rows = cloudpickle.loads(source)(seat.rank, workers)
+    run_node(ticket, seat, rows if seat.rank < workers else None)

@@ -1,19 +1,20 @@
 """What to train, and how. The driver checks it once, and sends it to every node."""
 
 import copy
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps import checks
 from ps.errors import SettingsError
-from ps.mesh import Mesh
+from ps.mesh import Mesh, lead, resolved
+from ps.modules import skeleton
 from ps.plan.model import Layout
-from ps.server.optimizers import Optimizers, skeleton
+from ps.server.optimizers import Optimizers
 from ps.worker.losses import Objective
 from ps.worker.metrics import name_metrics
 
@@ -49,12 +50,28 @@ class Recipe:
         checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
-        self.metrics = name_metrics(self.metrics)
+        self.metrics = name_metrics(self.metrics, self.objective)
         self.layout = self.rehearse().layout()
+        if resolved(self.mesh, "local_steps"):  # workers run the optimizer, so servers may divide
+            self.layout = Layout(
+                tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
+            )
+        if self.layout.single_owner and lead(self.mesh) is not None:
+            raise SettingsError(
+                f"mode={self.mesh.mode!r} updates shard by shard, but this optimizer may need all "
+                "gradients at once: use one of torch's own, or mode='sync' or 'local_sgd'"
+            )
 
     def rehearse(self) -> Optimizers:
         """The user's optimizers and schedulers, built on a stand-in for the model."""
         return Optimizers(skeleton(self.model), self.optimizer, self.scheduler, _ANY_LENGTH)
+
+    def plateau(self) -> str | None:
+        """A plateau scheduler watches the loss or, if it looks for a maximum, the first metric."""
+        mode = self.rehearse().plateau_mode()
+        if mode == "max" and not self.metrics:
+            raise SettingsError("a plateau scheduler with mode='max' needs a metric")
+        return mode and ("loss" if mode == "min" else next(iter(self.metrics)))
 
     @property
     def forward_rows(self) -> int:
@@ -70,10 +87,25 @@ class Recipe:
             "optimizer": rehearsal.describe_optimizers(),
             "scheduler": rehearsal.describe_schedulers(),
             "loss": self.objective.describe(),
+            "setting of the loss": self.objective.settings(),
+            "score for the plateau scheduler": repr(self.plateau()),
             "batch_size": repr(self.batch_size),
             "seed": repr(self.seed),
             "clip_norm": repr(self.clip_norm),
+            "mode": self.mesh.mode,
+            **{name: repr(resolved(self.mesh, name)) for name in _MODE_SETTINGS},
         }
+
+    def optimizer_bytes(self) -> int:
+        """The size of the optimizer's state, found by taking a step on a copy of the model."""
+        model = copy.deepcopy(self.model)
+        optimizers = Optimizers(model, self.optimizer, None, _ANY_LENGTH)
+        named = [(p.name, model.get_parameter(p.name)) for p in self.layout.parameters]
+        for _, parameter in named:
+            parameter.grad = torch.ones_like(parameter)
+        optimizers.step(named)
+        values = [v for _, p in named for slot in optimizers.slots(p) for v in slot.values()]
+        return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     def fixed(self) -> dict[str, Any]:
         """The model's state, less what training replaces."""
@@ -82,25 +114,5 @@ class Recipe:
         return {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
 
 
-def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
-    """A copy of `model` on the CPU, or what the function makes from `seed`."""
-    if isinstance(model, nn.Module):
-        built = copy.deepcopy(model)
-    elif callable(model):
-        with _SEEDING, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(checks.whole("seed", seed, 0))
-            built = model()
-    else:
-        built = model
-    if not isinstance(built, nn.Module):
-        raise SettingsError(
-            f"model must be an nn.Module or a function that builds one, not {built!r}"
-        )
-    if any(map(nn.parameter.is_lazy, [*built.parameters(), *built.buffers()])):
-        raise SettingsError("the model has lazy layers: run one batch through it first")
-    built.zero_grad()
-    return built.cpu()
-
-
-_ANY_LENGTH = 1000  # the true number of steps is known only once the rows are counted
-_SEEDING = threading.Lock()  # torch has one generator, and two fits may start at once
+_MODE_SETTINGS = ("staleness", "local_steps", "outer_lr", "outer_momentum")
+_ANY_LENGTH = 1_000_000  # the true number of steps is known only once the rows are counted

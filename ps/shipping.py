@@ -1,5 +1,7 @@
 """Sending the user's code from the driver to other processes."""
 
+import copyreg
+import io
 import os
 import site
 import sys
@@ -7,19 +9,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ps.errors import SettingsError
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        """A parametrized layer refuses pickling for its made-up class, which we can send whole."""
+        if isinstance(value, nn.Module) and is_parametrized(value):
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
 def pickle_code(value: object) -> bytes:
+    pickled = io.BytesIO()
     try:
-        pickled: bytes = cloudpickle.dumps(value)
+        _Pickler(pickled).dump(value)
     except Exception as error:
         raise SettingsError(
             "the model, loss, optimizer, scheduler or a metric refers to something that cannot be "
             f"sent to executors: {error}"
         ) from None
-    return pickled
+    return pickled.getvalue()
 
 
 def module_path() -> tuple[str, ...]:

@@ -38,6 +38,22 @@ def train(job: JobFile, options: SparkOptions = None, overrides: Overrides = Non
     train_job(job, tables, options or ())
 
 
+@app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    bandwidth: Annotated[str, typer.Option(help="The speed of each node's link.")] = "1Gbit",
+    as_json: Annotated[bool, typer.Option("--json", help="Print every node, as JSON.")] = False,
+) -> None:
+    """Show the mesh that a job would get, and its cost. Starts no cluster."""
+    from spark_jobs.job.file import read_job
+
+    tables = read_job(job, overrides or ())
+    from spark_jobs.job.run import plan_job
+
+    plan_job(job, tables, bandwidth, as_json)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 2 for a mistake in settings or data, and 1 for anything else."""
     try:

@@ -14,7 +14,8 @@ from torch import nn
 from ps import Mesh, SettingsError, checks
 from ps.errors import Interrupted
 from ps.fit import fit
-from ps.recipe import Recipe, build_model, default_optimizer
+from ps.modules import build_model
+from ps.recipe import Recipe, default_optimizer
 from ps.state.progress import Record
 from ps.state.run import check_resume, open_run
 from ps.worker.forward import float_type
@@ -94,9 +95,12 @@ class Trainer:
         rows = select.tagged_rows(df, validation, inputs, recipe.seed)
         decoder = Decoder(inputs, self._skip_invalid)
         launcher = SparkLauncher(rows, decoder, recipe.mesh, recipe.batch_size)
+        identity = recipe.identity()
+        if self._builder and self._builder.arguments:
+            identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
         try:
             with (
-                open_run(self._run_dir, recipe.identity()) as run,
+                open_run(self._run_dir, identity) as run,
                 Display(recipe.epochs, self._callbacks) as display,
             ):
                 validates = validation is not None
@@ -112,8 +116,9 @@ class Trainer:
                     recipe.forward_rows,
                     self._skip_invalid,
                     recipe.device,
+                    recipe.seed,
                 )
-                metrics = name_metrics(recipe.metrics)
+                metrics = name_metrics(recipe.metrics, recipe.objective)
                 trained = saved.Trained(
                     fitted.model, usage, recipe.objective, metrics, self._builder, fitted.history
                 )

@@ -8,16 +8,20 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from ps import messages as m
+from ps.coordinator.hub import Hub
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.switchboard import Switchboard
 from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
 from ps.launcher import Launcher
-from ps.net.frames import Payload
+from ps.mesh import ports
+from ps.messages import Payload
+from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
 from ps.plan.model import Plan
+from ps.plan.placement import shape_of
 from ps.recipe import Recipe
 from ps.shipping import module_path, pickle_code
 from ps.state.checkpoint import Manifest
@@ -60,22 +64,26 @@ class Driver:
         self._writer = CheckpointWriter(
             run, pack(recipe.fixed()), lambda number: post(Written(number, self.now())), post
         )
+        self._hub = Hub(post)
+        self._hub_rank: int | None = None
         self._switchboard = Switchboard(post, self._writer.add_part)
 
     def drive(self, course: Course) -> None:
         mesh, launcher, post = course.mesh, self._launcher, self._events.put
         credentials = Credentials(tls=mesh.tls)
-        bind, public = launcher.hosts()
+        bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
         with ExitStack() as stack:
             stack.enter_context(diverted_signals(self._signalled))
             stack.callback(self._writer.close)
+            stack.callback(self._hub.close)
             stack.callback(launcher.close)
             # Leaving this closes every link, which is what tells the nodes to end.
             network = stack.enter_context(
                 Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
             )
-            port = network.listen(bind, self._switchboard).getsockname()[1]
-            launcher.open(Ticket((public, port), credentials, mesh.heartbeat_timeout), post)
+            _, port = network.listen(bind, self._switchboard, ports(mesh))
+            self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
+            launcher.open(self._ticket, post)
             machine = Coordinator(course, self)
             while not machine.finished:
                 event = self._events.get()
@@ -92,10 +100,16 @@ class Driver:
         return time.monotonic()
 
     def launch(self, workers: int, incarnation: int) -> None:
-        self._launcher.launch(workers, incarnation)
+        self._launcher.launch(workers, self._recipe.mesh.servers or 0, incarnation)
+        if self._recipe.mesh.topology == "star":
+            self._hub_rank = workers
+            self.replace(Member(workers, incarnation))
 
     def replace(self, member: Member) -> None:
-        self._launcher.replace(member)
+        if member.rank == self._hub_rank:
+            self._hub.start(self._ticket, member)
+        else:
+            self._launcher.replace(member)
 
     def is_preparing(self) -> bool:
         return self._launcher.is_preparing()
@@ -122,14 +136,20 @@ class Driver:
 
         self._writer.drain()
         stored = self._run.latest(lambda found: same_rows(found) or not found.progress.step)
+        if resumed and resumed.progress.history and not stored:
+            raise self._run.refusal(
+                f"a run of {resumed.plan.workers} workers, and no whole checkpoint from an epoch's "
+                "end, which any other number of them needs"
+            )
         progress = stored.manifest.progress if stored else Progress()
         state = stored.state if stored else State.initial(self._recipe.model, self._recipe.layout)
         if resumed and len(progress.history) >= self._recipe.epochs:
             raise AlreadyFinished
         if resumed:
-            why = "" if progress == resumed.progress else ", since the workers' rows have changed"
+            why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
         plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
+        plan = plan if plan and plan.shape == shape_of(self._recipe.mesh) else None
         return Recalled(progress, plan, lambda plan, rank: pack(state.part(plan, rank)))
 
     def write_checkpoint(

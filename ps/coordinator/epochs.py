@@ -10,7 +10,10 @@ from ps import messages as m
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster
 from ps.coordinator.rounds import Rounds, Script
-from ps.coordinator.world import Course, Payload, World
+from ps.coordinator.world import Course, World
+from ps.errors import DataError
+from ps.mesh import stride
+from ps.messages import Payload
 from ps.plan.model import Plan
 from ps.plan.placement import choose_keepers
 from ps.state.progress import Progress, Record
@@ -49,6 +52,7 @@ class Epochs:
         self._censuses = roster.censuses()
         self._keepers = choose_keepers(roster.locations(), course.mesh.replicas)
         self._steps = steps_per_epoch(sum(c.rows for c in self._censuses), course.batch_size)
+        self._stride = stride(course.mesh)
         self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
         self.progress = progress
         self.total_steps = progress.base + (course.epochs - len(progress.history)) * self._steps
@@ -94,15 +98,24 @@ class Epochs:
 
     def _train_leg(self) -> Script[list[tuple[m.Trained, Payload]]]:
         old, began = self.progress, self._world.now()
-        stop = min(old.step + self._leg, self._steps)
+        rounds = -(-self._leg // self._stride)  # a leg ends where nothing is left unexchanged
+        stop = min(old.step + rounds * self._stride, self._steps)
         self._world.show(old.base + old.step, self.total_steps)
         answers = yield from self._rounds.ask(
             m.Trained, m.Train(old.epoch, old.base, old.step, stop)
         )
         seconds = self._world.now() - began
         sent = sum(trained.bytes_sent for trained, _ in answers)
+        gauges = dict(old.gauges)
+        for trained, _ in answers:
+            for name, gauge in trained.gauges.items():
+                gauges[name] = gauges.get(name, m.Gauge()) + gauge
         self.progress = replace(
-            old, step=stop, seconds=old.seconds + seconds, bytes_sent=old.bytes_sent + sent
+            old,
+            gauges=gauges,
+            step=stop,
+            seconds=old.seconds + seconds,
+            bytes_sent=old.bytes_sent + sent,
         )
         fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
@@ -115,16 +128,20 @@ class Epochs:
         scored = yield from self._rounds.ask(m.Done, m.Validate(), buffers)
         scores = self._world.merge_scores([data for _, data in scored])
         weight = sum(tally.weight for tally in tallies)
+        if not weight:
+            raise DataError("there is nothing to learn from: every row has weight 0, or is ignored")
         record = {
             "epoch": done.epoch,
             "rows": sum(tally.rows for tally in tallies),
             "skipped": sum(census.skipped for census in self._censuses),
             "steps": done.step,
-            "loss": sum(tally.loss for tally in tallies) / weight if weight else math.nan,
+            "loss": sum(tally.loss for tally in tallies) / weight,
             "seconds": done.seconds,
             "bytes_sent": done.bytes_sent,
             "snapshot_bytes": done.snapshot_bytes,
             "recoveries": self._chronicle.recoveries[done.epoch],
+            **{f"{name}_mean": gauge.total / gauge.count for name, gauge in done.gauges.items()},
+            **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **{f"val_{name}": value for name, value in scores.items()},
         }
         if self._course.plateau:

@@ -28,6 +28,7 @@ from ps.coordinator.world import (
     Written,
 )
 from ps.errors import ClusterError, Interrupted, revive
+from ps.mesh import server_nodes
 from ps.plan.model import Plan
 from ps.plan.placement import make_plan
 
@@ -38,7 +39,7 @@ class Coordinator:
         self._course = course
         self._mesh = course.mesh
         self._world = world
-        self._roster = Roster(world)
+        self._roster = Roster(world, server_nodes(course.mesh))
         self._ledger: Ledger | None = None
         self._chronicle: Chronicle | None = None
         self._plan: Plan | None = None
@@ -75,10 +76,11 @@ class Coordinator:
         match message:
             case m.Hello():
                 self._roster.greet(message)
-            case m.Loaded() if not self._roster.admit(rank, message):
-                self._causes.append("the source gave other rows when it was read again")
-                self._relaunch(self._roster.workers)
-                self._next_generation()
+            case m.Loaded():
+                if not self._roster.admit(rank, message):
+                    self._causes.append("the source gave other rows when it was read again")
+                    self._relaunch(self._roster.workers)
+                    self._next_generation()
             case m.Failed(kind, text):
                 raise revive(kind, text)
             case m.Done() | m.Beat() | m.Held() | m.LinkDown() if (
@@ -121,8 +123,13 @@ class Coordinator:
 
     def _assemble(self) -> Script[None]:
         roster, timeout = self._roster, self._mesh.start_timeout
+        began, patience = self._world.now(), self._mesh.heartbeat_timeout
         while roster.loading:
             yield
+            if roster.loading and (waited := self._world.now() - began) > patience:
+                rank, patience = min(roster.absent or roster.loading), 2 * patience
+                need = "its task to start" if roster.absent else "its rows"
+                self._world.notice(f"after {waited:.0f} s, {roster.places[rank]} waits for {need}")
             if roster.overdue(timeout):
                 self._shrink()
         self._assembled_at = self._world.now()
@@ -148,8 +155,11 @@ class Coordinator:
         snapshot = ledger.committed
         progress = recalled.progress if recalled else snapshot and snapshot.progress
         assert progress
+        hosts = [host for host, _ in roster.locations()[: roster.workers]]
         self._plan = plan = (
-            self._plan or (recalled and recalled.plan) or make_plan(course.layout, roster.workers)
+            self._plan
+            or (recalled and recalled.plan)
+            or make_plan(course.layout, course.mesh, hosts)
         )
         rows = tuple(census.rows for census in roster.censuses())
         assigned = yield from rounds.ask(
@@ -190,7 +200,10 @@ class Coordinator:
         self._count_failure(f"{self._roster.places[rank]} was lost: {reason}")
         if self._ledger:
             self._ledger.forget(rank)
-        self._roster.replace(rank)
+        if self._roster.can_vouch_for(rank):
+            self._roster.replace(rank)
+        else:  # read again alone, its rows might overlap the others', and nobody would know
+            self._relaunch(self._roster.workers)
         self._next_generation()
 
     def _note_trouble(self) -> None:

@@ -10,18 +10,19 @@ from ps.messages import Census, Hello, Loaded
 @dataclass
 class Place:
     member: Member
+    role: str  # "worker" or "server"
     census: Census | None = None  # of this rank's rows, as first loaded
     hello: Hello | None = None
-    device: str | None = None  # known once it has loaded
 
     def __str__(self) -> str:
-        return f"worker {self.member.rank}" + (f" on {self.hello.host}" if self.hello else "")
+        return f"{self.role} {self.member.rank}" + (f" on {self.hello.host}" if self.hello else "")
 
 
 class Roster:
     """Only the incarnation that was launched last may hold a rank. Any other is fenced off."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, servers: int) -> None:
+        self._servers = servers
         self._world = world
         self._incarnation = 0
         self._waiting_since = 0.0
@@ -36,7 +37,10 @@ class Roster:
         self._incarnation += 1
         self.workers = workers
         self._waiting_since = self._world.now()
-        self.places = [Place(Member(rank, self._incarnation)) for rank in range(workers)]
+        self.places = [
+            Place(Member(rank, self._incarnation), role)
+            for rank, role in enumerate(["worker"] * workers + ["server"] * self._servers)
+        ]
         self.absent = set(range(len(self.places)))
         self.loading = set(self.absent)
         self._world.launch(workers, self._incarnation)
@@ -45,7 +49,7 @@ class Roster:
         old = self.places[rank]
         self._world.drop(old.member)
         self._incarnation += 1
-        self.places[rank] = Place(Member(rank, self._incarnation), old.census)
+        self.places[rank] = Place(Member(rank, self._incarnation), old.role, old.census)
         self._waiting_since = self._world.now()
         self.absent.add(rank)
         self.loading.add(rank)
@@ -65,9 +69,13 @@ class Roster:
         place = self.places[rank]
         if place.census not in (None, loaded.census):
             return False
-        place.census, place.device = loaded.census, loaded.device
+        place.census = loaded.census
         self.loading.discard(rank)
         return True
+
+    def can_vouch_for(self, rank: int) -> bool:
+        """Could we tell if this rank's rows were read again, and came out different?"""
+        return rank >= self.workers or self.workers == 1 or self.places[rank].census is not None
 
     def overdue(self, timeout: float) -> bool:
         """Has a node been waiting this long for a slot?"""

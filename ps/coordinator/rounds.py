@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from ps.coordinator.roster import Roster
-from ps.coordinator.world import Payload, World
-from ps.messages import Beat, Done, Message, Train
+from ps.coordinator.world import World
+from ps.messages import Beat, Done, Message, Payload, Train
 
 T = TypeVar("T")
 D = TypeVar("D", bound=Done)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ps import messages as m
 from ps.coordinator.world import Event, Lost, Member, Received
-from ps.net.frames import Payload
+from ps.messages import Payload
 from ps.net.link import Link
 
 

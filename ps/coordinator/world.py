@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ps.mesh import Mesh
-from ps.messages import Census, Message
+from ps.messages import Census, Message, Payload
 from ps.plan.model import Layout, Plan
 from ps.state.progress import Progress, Record
-
-Payload = bytes | memoryview
 
 
 class Member(NamedTuple):

@@ -13,9 +13,8 @@ import msgspec
 import numpy as np
 
 from ps.errors import ProtocolError
-from ps.messages import AnyMessage, Message
+from ps.messages import AnyMessage, Message, Payload
 
-Payload = bytes | memoryview
 Reader = Generator[memoryview, None, None]
 
 MAX_HEADER = 16 << 20

@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Protocol
 
 from ps.errors import ProtocolError
-from ps.messages import Message, Ping
-from ps.net.frames import Payload, Pool, Reader, frame, read_frames
+from ps.messages import Message, Payload, Ping
+from ps.net.frames import Pool, Reader, frame, read_frames
 from ps.net.trust import handshake
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -41,6 +41,7 @@ class Link:
         self.handler = handler
         self.dialled = dialled
         self.trusted = False
+        self.backlog = 0  # bytes that the socket has yet to take
         self.ended: str | None = None  # why
         self.opened = self.heard = self.spoke = time.monotonic()
         self.local_host: str = sock.getsockname()[0]
@@ -91,6 +92,7 @@ class Link:
                 while self._outbox and self.ended is None:
                     head = self._outbox[0]
                     sent = self._send_some(head)
+                    self.backlog -= sent
                     self.spoke = time.monotonic()
                     if sent == len(head):
                         self._outbox.popleft()
@@ -149,6 +151,7 @@ class Link:
                 return
             was_idle = not self._outbox
             self._outbox.extend(buffers)
+            self.backlog += sum(map(len, buffers))
             self.flush()
             if was_idle and self._outbox:
                 self._changed(self)

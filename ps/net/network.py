@@ -5,6 +5,7 @@ each step. The background thread takes over when nobody has done so for a moment
 """
 
 import contextlib
+import errno
 import selectors
 import socket
 import threading
@@ -15,7 +16,7 @@ from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Self
 
-from ps.errors import ClusterError
+from ps.errors import ClusterError, SettingsError
 from ps.messages import Address
 from ps.net.frames import Pool
 from ps.net.link import Handler, Link
@@ -37,6 +38,7 @@ class Network:
         on_error: Callable[[Exception], None],
         on_pulse: Callable[[], None],
     ) -> None:
+        self.never_rests = False  # set it if others need answers while this process computes
         self._secret = credentials.secret
         self._contexts = {side: credentials.tls_context(server=not side) for side in (True, False)}
         self._timeout = timeout
@@ -84,6 +86,8 @@ class Network:
 
     def serve_until(self, ready: Callable[[], object]) -> None:
         """Only a handler may change what `ready` says. One thread alone may use this."""
+        if self.never_rests and ready():
+            return
         self._guest = True
         if not self._turn.acquire(blocking=False):
             self._ring()
@@ -95,27 +99,20 @@ class Network:
             self._background_from = time.monotonic() + _UNSERVED_SECONDS
             self._turn.release()
             self._guest = False
+            if self.never_rests:
+                self._needed.set()
 
-    def listen(self, host: str, handler: Handler) -> socket.socket:
-        try:
-            family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-        except OSError as error:
-            raise ClusterError(f"cannot listen on {host}: {error}") from None
+    def listen(self, host: str, handler: Handler, ports: range | None = None) -> Address:
+        """On the first of `ports` that is free, or else on any."""
+        listener = _bind(host, ports)
         listener.setblocking(False)
 
         def watch() -> None:
             self._selector.register(listener, EVENT_READ, lambda _: self._accept(listener, handler))
 
         self._soon(watch)
-        return listener
-
-    def stop_listening(self, listener: socket.socket) -> None:
-        def stop() -> None:
-            self._selector.unregister(listener)
-            listener.close()
-
-        self._soon(stop)
+        address: Address = listener.getsockname()[:2]
+        return address
 
     def dial(self, address: Address, handler: Handler) -> Link:
         """Returns at once. What is sent waits for the handshake; a failure goes to `handler`."""
@@ -238,3 +235,18 @@ class Network:
             for link in list(self._links):
                 if link.spoke < quiet_since:
                     link.ping()
+
+
+def _bind(host: str, ports: range | None) -> socket.socket:
+    for port in ports or [0]:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if not ports or error.errno != errno.EADDRINUSE:
+                raise ClusterError(f"cannot listen on {host}: {error}") from None
+    assert ports
+    raise SettingsError(
+        f"all of ports {ports[0]}-{ports[-1]} are taken on {host}: the driver and each node on a "
+        "host need one"
+    )

@@ -1,5 +1,6 @@
 """What a node does for each of the coordinator's orders, from one `Assign` to the next."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,14 +8,14 @@ import torch
 
 from ps import messages as m
 from ps.errors import ProtocolError
-from ps.net.frames import Payload
+from ps.messages import Payload
+from ps.modes.kits import KITS
+from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.node.exchange import Exchange
 from ps.node.monitor import Monitor
-from ps.node.peers import Peers
+from ps.node.peers import Door, Peers
 from ps.recipe import Recipe
-from ps.server.machine import Server
-from ps.server.shards import Shards
 from ps.state.packing import pack, unpack
 from ps.state.parts import Part
 from ps.worker.worker import Worker
@@ -29,6 +30,7 @@ class Outfit:
     device: torch.device
     worker: Worker | None
     network: Network
+    door: Door
     monitor: Monitor
     coordinator: m.Address
     report: Callable[[m.Message, Payload], object]
@@ -42,8 +44,10 @@ class Generation:
         self.number = assign.generation
         self.step = 0
         me = m.Peer(self.number, node.rank)
-        self._peers = Peers(node.network, me, assign.host, self._from_peer, self._link_down)
-        node.report(m.Assigned(self.number, self._peers.address), b"")
+        self._peers = node.door.peers = Peers(node.network, me, self._from_peer, self._link_down)
+        network = node.recipe.mesh.network
+        address = node.door.address(address_on(network) if network else assign.host)
+        node.report(m.Assigned(self.number, address), b"")
 
     def close(self) -> None:
         self._peers.close()
@@ -58,18 +62,17 @@ class Generation:
             case m.Share():
                 self._exchange.share()
                 self._catch_up(order.step)
-                self._exchange.take_bytes_sent()  # setting up is no part of any epoch
+                self._exchange.take_readings()  # setting up is no part of any epoch
             case m.Train():
                 buffers = worker.train(order) if worker else None
                 self._catch_up(order.base + order.stop)
-                tally = worker.tally if worker else m.Tally()
-                answer = m.Trained(self.number, tally, self._exchange.take_bytes_sent())
+                answer = self._account()
                 result = pack(buffers) if buffers else b""
             case m.Validate():
                 buffers = unpack(payload) if len(payload) else {}
                 result = worker.validate(buffers) if worker else b""
             case m.Observe():
-                self._shards.optimizers.observe(order.score)
+                self._observe(order.score)
             case m.Snapshot():
                 answer = m.Copied(self.number, self._snapshot(order))
             case _:
@@ -77,10 +80,24 @@ class Generation:
         self._node.report(answer, result)
 
     def _catch_up(self, step: int) -> None:
-        if self._node.worker:
-            self._node.worker.pull(step)
-            self._node.worker.step = step
+        if worker := self._node.worker:
+            worker.pull(step)
+            worker.step = step
+        else:
+            deque(self._exchange.pull(step), maxlen=0)
         self.step = step
+
+    def _account(self) -> m.Trained:
+        sent, gauges = self._exchange.take_readings()
+        if not (worker := self._node.worker):
+            return m.Trained(self.number, m.Tally(), sent, gauges)
+        gauges, worker.gauges = gauges | worker.gauges, {}
+        return m.Trained(self.number, worker.tally, sent, gauges)
+
+    def _observe(self, score: float) -> None:
+        self._shards.optimizers.observe(score)
+        if self._node.worker:
+            self._node.worker.observe(score)
 
     def _restore(self, order: m.Restore, packed: Payload) -> None:
         node, plan = self._node, self._assign.plan
@@ -96,13 +113,16 @@ class Generation:
             node.monitor.wait(lambda: (snapshot, node.rank) in node.shelf, self.number)
             packed = node.shelf[snapshot, node.rank]
         part: Part = unpack(packed)
-        self._shards = Shards(node.recipe, plan, node.rank, node.device, order.total_steps, part)
-        for score in order.scores:
-            self._shards.optimizers.observe(score)
-        server = Server(plan, node.rank, order.step, node.recipe.clip_norm, self._shards)
+        recipe, kit = node.recipe, KITS[node.recipe.mesh.mode]
+        self._shards = kit.shards(recipe, plan, node.rank, node.device, order.total_steps, part)
+        clip_norm = recipe.clip_norm if kit.servers_clip else None
+        server = kit.server(plan, node.rank, order.step, clip_norm, self._shards)
         self._exchange = Exchange(plan, node.rank, self.number, server, self._peers, node.monitor)
         if node.worker:
-            node.worker.join(plan, self._assign.rows, self._exchange, part["worker"])
+            rows = self._assign.rows
+            node.worker.join(plan, rows, self._exchange, part["worker"], order.total_steps)
+        for score in order.scores:
+            self._observe(score)
 
     def _snapshot(self, order: m.Snapshot) -> int:
         node = self._node

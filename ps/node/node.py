@@ -1,7 +1,6 @@
 """A node's life: join the fit, load the rows, and obey until the coordinator hangs up."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Iterable
 
@@ -9,18 +8,20 @@ import torch
 
 from ps import messages as m
 from ps.errors import ClusterError, describe
-from ps.net.frames import Payload
+from ps.mesh import lead, ports
+from ps.messages import Payload
+from ps.modes.kits import KITS
 from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.generation import Generation, Outfit
 from ps.node.memory import keep_freed_memory
 from ps.node.monitor import Monitor, Superseded
+from ps.node.peers import Door
 from ps.node.ticket import Seat, Ticket
 from ps.recipe import Recipe
 from ps.shipping import unpickle_code
 from ps.worker.spool import Chunk, spool_partition
-from ps.worker.worker import Worker
 
 
 def run_node(ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None) -> None:
@@ -43,11 +44,10 @@ class _Node:
 
     def run(self, rows: Iterable[Chunk] | None) -> None:
         ticket, seat = self._ticket, self._seat
+        self._role = "server" if rows is None else "worker"
         with self._network as network, contextlib.suppress(Superseded):
             self._control = control = network.dial(ticket.coordinator, self)
-            control.send(
-                m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, os.getpid())
-            )
+            control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor))
             try:
                 self._obey(self._prepare(network, control, rows))
             except Exception as error:
@@ -66,16 +66,27 @@ class _Node:
         _, welcome, pickled = self._orders.popleft()
         assert isinstance(welcome, m.Welcome)
         recipe: Recipe = unpickle_code(pickled, welcome.path)
-        device = choose_device(recipe.device, seat.gpu, seat.rank)
+        # A server alone makes do with whatever it is given.
+        wanted = "auto" if rows is None and recipe.device == "cuda" else recipe.device
+        device = choose_device(wanted, seat.gpu, seat.rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        partition = spool_partition(rows or (), seat.scratch)
-        worker = None if rows is None else Worker(recipe, partition, seat.rank, device)
-        keep_freed_memory()
-        control.send(m.Loaded(partition.census, str(device)))
-        coordinator = self._ticket.coordinator
+        network.never_rests = lead(recipe.mesh) is not None
+        partition, worker = spool_partition(rows or (), seat.scratch), None
+        if rows is not None:
+            keep_freed_memory()
+            worker = KITS[recipe.mesh.mode].worker(recipe, partition, seat.rank, device)
+        control.send(m.Loaded(partition.census))
         self._outfit = Outfit(
-            seat.rank, recipe, device, worker, network, self._monitor, coordinator, control.send
+            rank=seat.rank,
+            recipe=recipe,
+            device=device,
+            worker=worker,
+            network=network,
+            door=Door(network, ports(recipe.mesh)),
+            monitor=self._monitor,
+            coordinator=self._ticket.coordinator,
+            report=control.send,
         )
         return self._outfit
 
@@ -109,5 +120,5 @@ class _Node:
 
     def _fail(self, error: Exception) -> None:
         assert self._control
-        where = f"worker {self._seat.rank} on {self._seat.host}"
+        where = f"{self._role} {self._seat.rank} on {self._seat.host}"
         self._control.send(m.Failed(*describe(error, where)))

@@ -3,10 +3,32 @@
 import threading
 from collections.abc import Callable, Mapping
 
-from ps.messages import Address, Message, Peer
-from ps.net.frames import Payload
+from ps.messages import Address, Message, Payload, Peer
 from ps.net.link import Link
 from ps.net.network import Network
+
+
+class Door:
+    """A node's listener. It stays open through a recovery, so that one port a node is enough."""
+
+    def __init__(self, network: Network, ports: range | None) -> None:
+        self._network = network
+        self._ports = ports
+        self._addresses: dict[str, Address] = {}
+        self.peers: Peers | None = None
+
+    def address(self, host: str) -> Address:
+        if host not in self._addresses:
+            self._addresses[host] = self._network.listen(host, self, self._ports)
+        return self._addresses[host]
+
+    def received(self, link: Link, message: Message, payload: Payload) -> None:
+        assert self.peers
+        link.handler = self.peers
+        self.peers.received(link, message, payload)
+
+    def closed(self, link: Link, reason: str) -> None:
+        """It never said who it was."""
 
 
 class Peers:
@@ -19,7 +41,6 @@ class Peers:
         self,
         network: Network,
         me: Peer,
-        host: str,
         deliver: Callable[[int, Message, Payload], None],
         broken: Callable[[int, str], None],
     ) -> None:
@@ -31,8 +52,6 @@ class Peers:
         self._ranks: dict[Link, int] = {}
         self._outgoing: dict[tuple[int, bool], Link] = {}
         self._open = True
-        self._listener = network.listen(host, self)
-        self.address: Address = self._listener.getsockname()[:2]
         self.addresses: Mapping[int, Address] = {}
 
     def send(self, rank: int, message: Message, payload: Payload, *, bulk: bool = False) -> int:
@@ -45,12 +64,18 @@ class Peers:
                 self._outgoing[rank, bulk] = link
         return link.send(message, payload)
 
+    def backlog(self, rank: int | None = None) -> int:
+        """The bytes of steps that are queued for one node, or the most for any."""
+        if rank is not None:
+            return link.backlog if (link := self._outgoing.get((rank, False))) else 0
+        links = list(self._outgoing.items())
+        return max((link.backlog for (_, bulk), link in links if not bulk), default=0)
+
     def close(self) -> None:
         with self._lock:
             self._open = False
             for link in self._ranks:
                 link.close()
-        self._network.stop_listening(self._listener)
 
     def received(self, link: Link, message: Message, payload: Payload) -> None:
         if link in self._ranks:

@@ -1,7 +1,8 @@
 """The plan and its parts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -54,16 +55,49 @@ class Shard(Struct, frozen=True):
         return sum(piece.size for piece in self.pieces)
 
 
+class Tree(Struct, frozen=True, dict=True):
+    parents: tuple[int, ...]  # by worker; -1 for the root
+
+    @cached_property
+    def children(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for rank, parent in enumerate(self.parents):
+            found.setdefault(parent, []).append(rank)
+        return found
+
+
 class Plan(Struct, frozen=True):
-    """The mesh, by rank. It holds no address, so replacing a node does not change it."""
+    """The mesh, by rank. It holds no address, so replacing a node does not change it.
+
+    Every topology is this: each shard has an owner, and a tree over the workers rooted there, up
+    which sums flow and down which weights do. An owner that is not in `trees` has a flat one.
+    """
 
     layout: Layout
     workers: int
     shards: tuple[Shard, ...]
+    servers: int = 0  # nodes with no worker
+    trees: dict[int, Tree] = {}
+    shape: str = "sharded"  # the settings that it was made from
 
     @property
     def nodes(self) -> int:
-        return self.workers
+        return self.workers + self.servers
+
+    def parent(self, owner: int, rank: int) -> int:
+        return self.trees[owner].parents[rank] if owner in self.trees else owner
+
+    def children(self, owner: int, rank: int) -> Sequence[int]:
+        if owner in self.trees:
+            return self.trees[owner].children.get(rank, ())
+        return (
+            [*range(min(rank, self.workers)), *range(rank + 1, self.workers)]
+            if rank == owner
+            else ()
+        )
+
+    def bytes(self, shard: Shard) -> int:
+        return shard.size * self.layout.parameters[shard.pieces[0].parameter].itemsize
 
     def owned(self, rank: int) -> Iterator[tuple[int, Shard]]:
         return ((i, shard) for i, shard in enumerate(self.shards) if shard.owner == rank)

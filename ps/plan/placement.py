@@ -4,7 +4,9 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 
+from ps.mesh import Mesh, resolved, server_nodes
 from ps.plan.model import Layout, Piece, Plan, Shard
+from ps.plan.trees import make_trees
 
 # Small enough that a shard's push overlaps the rest of backward and its update stays in cache,
 # large enough to hide the fixed cost of a frame and of an optimizer call.
@@ -12,10 +14,36 @@ SHARD_BYTES = 2 << 20
 _ALIGNMENT = 16  # elements: one vector register
 
 
-def make_plan(layout: Layout, workers: int) -> Plan:
-    owners = range(1 if layout.single_owner else workers)
-    shares = dict.fromkeys(owners, 1 / len(owners))
-    return Plan(layout, workers, cut_shards(layout, shares))
+def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str]) -> Plan:
+    """`hosts` gives each worker's host."""
+    workers, servers = len(hosts), server_nodes(mesh)
+    trees = {}
+    if fanout := resolved(mesh, "fanout"):
+        trees = make_trees(hosts, fanout, layout.single_owner)
+        shares = dict.fromkeys(trees, 1 / len(trees))
+    elif layout.single_owner or mesh.topology == "star":
+        shares = {workers if servers else 0: 1.0}
+    else:
+        shares = even_shares(workers, servers)
+    return Plan(layout, workers, cut_shards(layout, shares), servers, trees, shape_of(mesh))
+
+
+def shape_of(mesh: Mesh) -> str:
+    """A stored plan is used again only under the same settings."""
+    size = resolved(mesh, "fanout") or mesh.servers
+    return f"{mesh.topology} {size}" if size else mesh.topology
+
+
+def even_shares(n: int, k: int) -> dict[int, float]:
+    """For n workers and k servers: the shares at which every link carries the same load.
+
+    A worker that owns w sends 1 + (n - 2)w of the model, and a server that owns s sends ns.
+    """
+    servers = range(n, n + k)
+    if k >= n:
+        return dict.fromkeys(servers, 1 / k)
+    whole = n * n + k * n - 2 * k
+    return dict.fromkeys(range(n), (n - k) / whole) | dict.fromkeys(servers, 2 * (n - 1) / whole)
 
 
 def cut_shards(layout: Layout, shares: Mapping[int, float]) -> tuple[Shard, ...]:

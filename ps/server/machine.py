@@ -2,10 +2,11 @@
 
 For each shard and step:
 
-1. The owner collects one push from every worker.
+1. Each node of the shard's tree collects a push from every child, and one from its own worker.
 2. It averages them in order of rank, whatever order they came in, so the bits are repeatable.
+   Any node but the owner pushes that mean on to its parent.
 3. With clipping, owners swap the norms of all their shards before any of them is applied.
-4. It applies the optimizer, and publishes the weights to every worker.
+4. The owner applies the optimizer, and the weights are handed down the tree.
 """
 
 import math
@@ -14,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ps.messages import Norm, Publish, Push
+from ps.messages import Gauge, Norm, Publish, Push
 from ps.plan.model import Plan
 
 T = TypeVar("T")  # a shard's worth of numbers
@@ -30,7 +31,7 @@ class Gradient(Generic[T]):
 
 
 class Send(NamedTuple, Generic[T]):
-    """`to` may include the sender itself, whose worker then takes the message."""
+    """`to` may include the sender itself, which then takes the weights for its own use."""
 
     to: Sequence[int]
     message: Push | Norm | Publish
@@ -45,26 +46,29 @@ class Arithmetic(Protocol[T]):
     def update(self, step: int, gradients: Mapping[int, Gradient[T]], scale: float) -> None:
         """Apply `gradients`, the latest results of `average`, after `step` earlier updates."""
 
-    def weights(self, shard: int) -> T: ...
+    def weights(self, shard: int, ahead: float | None = None) -> T:
+        """As they are or, given `ahead`, for gradients that will be so many updates old."""
 
 
 class Server(Generic[T]):
     def __init__(
         self, plan: Plan, rank: int, step: int, clip_norm: float | None, arithmetic: Arithmetic[T]
     ) -> None:
+        self.gauges: dict[str, Gauge] = {}
         self._plan = plan
         self._rank = rank
         self._clip_norm = clip_norm
         self._arithmetic = arithmetic
-        self._steps = {shard: step for shard, _ in plan.owned(rank)}
+        self._versions = {shard: step for shard, _ in plan.owned(rank)}
         self._pushes: defaultdict[int, dict[int, Gradient[T]]] = defaultdict(dict)
         self._averaged: dict[int, Gradient[T]] = {}
         self._norms: defaultdict[int, dict[int, float]] = defaultdict(dict)
         self._owners = sorted({shard.owner for shard in plan.shards}) if clip_norm else []
+        self._audiences: dict[int, list[int]] = {}  # by owner
         self._together = clip_norm is not None or plan.layout.single_owner
 
     def share(self) -> list[Send[T]]:
-        return [self._publish(shard) for shard in self._steps]
+        return [self._publish(shard) for shard in self._versions]
 
     def receive(
         self, sender: int, message: Push | Norm | Publish, values: T | None
@@ -76,20 +80,32 @@ class Server(Generic[T]):
             case Norm():
                 return self._on_norm(sender, message)
             case Publish():
-                return [Send([self._rank], message, values)]
+                return [Send(self._audience(message.shard), message, values)]
+
+    def _audience(self, shard: int) -> list[int]:
+        """This node's children in the shard's tree, and then itself."""
+        owner = self._plan.shards[shard].owner
+        if owner not in self._audiences:
+            self._audiences[owner] = [*self._plan.children(owner, self._rank), self._rank]
+        return self._audiences[owner]
 
     def _on_push(self, sender: int, push: Push, values: T | None) -> list[Send[T]]:
-        owner = self._plan.shards[push.shard].owner
-        if owner != self._rank:
-            return [Send([owner], push, values)]
-        pushes = self._pushes[push.shard]
-        assert push.step == self._steps[push.shard] and sender not in pushes
+        shard, owner = push.shard, self._plan.shards[push.shard].owner
+        sources = len(self._audience(shard)) - (self._rank >= self._plan.workers)
+        if sources == 1 and owner != self._rank:
+            return [Send([self._plan.parent(owner, self._rank)], push, values)]
+        pushes = self._pushes[shard]
+        assert sender not in pushes
         pushes[sender] = Gradient(values, push.weight, frozenset(push.unused))
-        if len(pushes) < self._plan.workers:
+        if len(pushes) < sources:
             return []
-        del self._pushes[push.shard]
-        self._averaged[push.shard] = self._average(push.shard, [pushes[r] for r in sorted(pushes)])
-        if self._together and len(self._averaged) < len(self._steps):
+        del self._pushes[shard]
+        mean = self._average(shard, [pushes[rank] for rank in sorted(pushes)])
+        if owner != self._rank:
+            onward = Push(shard, push.step, mean.weight, tuple(sorted(mean.unused)))
+            return [Send([self._plan.parent(owner, self._rank)], onward, mean.values)]
+        self._averaged[shard] = mean
+        if self._together and len(self._averaged) < len(self._versions):
             return []
         return self._update(push.step, 1.0) if self._clip_norm is None else self._measure(push.step)
 
@@ -114,20 +130,15 @@ class Server(Generic[T]):
             return []
         assert self._clip_norm is not None
         total = math.sqrt(math.fsum(self._norms.pop(norm.step).values()))
-        return self._update(norm.step, clip_scale(total, self._clip_norm))
+        scale = min(self._clip_norm / (total + 1e-6), 1.0)  # as in torch's clip_grad_norm_
+        return self._update(norm.step, scale)
 
     def _update(self, step: int, scale: float) -> list[Send[T]]:
         gradients, self._averaged = dict(sorted(self._averaged.items())), {}
         self._arithmetic.update(step, gradients, scale)
-        for shard in gradients:
-            self._steps[shard] += 1
+        self._versions.update(dict.fromkeys(gradients, step + 1))
         return [self._publish(shard) for shard in gradients]
 
     def _publish(self, shard: int) -> Send[T]:
-        message = Publish(shard, self._steps[shard])
-        return Send(range(self._plan.workers), message, self._arithmetic.weights(shard))
-
-
-def clip_scale(norm: float, limit: float) -> float:
-    """The factor of `torch.nn.utils.clip_grad_norm_`."""
-    return min(limit / (norm + 1e-6), 1.0)
+        message = Publish(shard, self._versions[shard], clock=self._versions[shard])
+        return Send(self._audience(shard), message, self._arithmetic.weights(shard))

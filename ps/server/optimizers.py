@@ -1,14 +1,13 @@
 """The user's optimizers and schedulers, made to step any subset of the parameters."""
 
-import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
 from ps.plan.model import Layout, Parameter
@@ -25,15 +24,6 @@ _FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are onl
 _KERNEL_CHOICE = {"fused", "foreach", "capturable", "differentiable"}
 _MEMBERS = {"params", "param_names"}
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas"}
-
-
-def skeleton(model: nn.Module) -> nn.Module:
-    """A copy of `model` whose parameters are new objects over the same memory."""
-    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
-    for parameter in model.parameters():
-        memo[id(parameter)] = twin = nn.Parameter(parameter.data, parameter.requires_grad)
-        twin.__dict__.update(parameter.__dict__)
-    return copy.deepcopy(model, memo)
 
 
 class Optimizers:
@@ -62,6 +52,9 @@ class Optimizers:
         ]
         if not all(hasattr(each, "step") for each in self._schedulers):
             raise SettingsError(f"scheduler must return a scheduler, as in `{example}`")
+        for each, own in zip(self._schedulers, self._all, strict=False):
+            if getattr(each, "optimizer", own) is not own:
+                raise SettingsError(f"build the scheduler on the function's argument: `{example}`")
         self._scheduled_steps = 0
 
     # What the driver asks before any node starts
@@ -140,6 +133,10 @@ class Optimizers:
                     warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
                     each.step()
 
+    def momentum(self) -> float:
+        """The share of one update that the next repeats."""
+        return max(float(g.get("momentum", (g.get("betas") or (0,))[0])) for g, _ in self._groups)
+
     def observe(self, score: float) -> None:
         for each in self._plateaus():
             each.step(score)
@@ -187,8 +184,9 @@ class Optimizers:
 
 
 def _is_known(optimizer: optim.Optimizer) -> bool:
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _KNOWN and not hooked
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    everyones = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    return type(optimizer) in _KNOWN and not any(hooks + everyones)
 
 
 def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
@@ -232,8 +230,3 @@ def _numbers(groups: list[dict[str, Any]]) -> str:
         return value if isinstance(value, str | int | float) else None
 
     return repr([{k: plain(v) for k, v in group.items() if plain(v)} for group in groups])
-
-
-def dtype_of(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype

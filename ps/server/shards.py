@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ps.errors import TrainingError
+from ps.modules import dtype_of, skeleton
 from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
-from ps.server.optimizers import Optimizers, dtype_of, skeleton
+from ps.server.optimizers import Optimizers
 from ps.state.parts import Part, Slice, cut
 
 
@@ -31,10 +32,14 @@ class Shards:
         self._means: dict[int, Tensor] = {}
         self._pieces: dict[int, list[tuple[str, Tensor, Tensor]]] = {}  # name, weights, gradient
         model = skeleton(recipe.model)
-        self.optimizers = Optimizers(model, recipe.optimizer, recipe.scheduler, total_steps)
+        self.optimizers = self._make_optimizers(recipe, model, total_steps)
         self.optimizers.fuse()
         self.optimizers.put_groups(part["groups"])
         self._load(model, rank, part)
+
+    @staticmethod
+    def _make_optimizers(recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
+        return Optimizers(model, recipe.optimizer, recipe.scheduler, total_steps)
 
     def _load(self, model: nn.Module, rank: int, part: Part) -> None:
         layout = self._plan.layout.parameters
@@ -109,7 +114,7 @@ class Shards:
         if tensors:
             self.optimizers.step(tensors)
 
-    def weights(self, shard: int) -> Tensor:
+    def weights(self, shard: int, ahead: float | None = None) -> Tensor:
         return self._masters[shard]
 
     def _mean(self, shard: int) -> Tensor:

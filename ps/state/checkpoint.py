@@ -1,6 +1,7 @@
 """One checkpoint: a folder of safetensors files, and a manifest that is written last."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,7 @@ import msgspec
 from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
-from ps.messages import Census
-from ps.net.frames import Payload
+from ps.messages import Census, Payload
 from ps.plan.model import Plan
 from ps.state.packing import unpack
 from ps.state.parts import State
@@ -24,6 +24,11 @@ FIXED = "fixed.safetensors"  # frozen parameters, and the buffers as they were a
 
 def part_file(rank: int) -> str:
     return f"node-{rank}.safetensors"
+
+
+def is_ours(file: str) -> bool:
+    """Drafts of files count too."""
+    return bool(re.match(rf"\.?(node-\d+\.safetensors|{FIXED}|{MANIFEST})", file))
 
 
 def checksum(data: Payload) -> str:

@@ -1,6 +1,7 @@
 """Keeps two running fits out of one `run_dir`, on storage that has no locks."""
 
 import logging
+import os
 import secrets
 import socket
 import threading
@@ -22,6 +23,7 @@ class Holder(msgspec.Struct):
     host: str
     pid: int
     started: float  # tells the process from a later one with the same id
+    space: str  # of process ids: containers may share a host name
     renewals: int = 0
 
 
@@ -32,7 +34,9 @@ class Lease:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         process = psutil.Process()
-        self._me = Holder(secrets.token_hex(8), socket.gethostname(), process.pid, _start(process))
+        self._me = Holder(
+            secrets.token_hex(8), socket.gethostname(), process.pid, _start(process), _pid_space()
+        )
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="psmesh-lease", daemon=True)
 
@@ -62,7 +66,7 @@ class Lease:
         return holder if holder and holder.token != self._me.token else None
 
     def _is_alive(self, holder: Holder) -> bool:
-        if holder.host != self._me.host:
+        if (holder.host, holder.space) != (self._me.host, self._me.space):
             for _ in range(4):
                 time.sleep(RENEWAL_SECONDS)
                 if (later := self._read()) != holder:
@@ -99,6 +103,13 @@ class Lease:
             f"{self._folder} belongs to a fit that is still running (process {holder.pid} on "
             f"{holder.host}): wait for it, stop it, or choose another run_dir"
         )
+
+
+def _pid_space() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def _start(process: psutil.Process) -> float:

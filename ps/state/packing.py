@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
-from ps.net.frames import Payload
+from ps.messages import Payload
 
 
 def pack(tree: Any) -> bytes:

@@ -74,7 +74,7 @@ class State:
                 slices.append(
                     Slice(name=parameter.name, start=piece.start, weights=weights, slots=slots)
                 )
-        # The worker count changes only at an epoch's end, when all workers carry the same.
+        # The worker count changes only at an epoch's end, when any worker's state will do.
         works = self.workers and rank < plan.workers
         worker = self.workers[rank % len(self.workers)] if works else {}
         return Part(slices=slices, groups=self.groups, worker=worker)

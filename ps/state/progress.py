@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from ps.messages import Gauge
+
 Record = dict[str, Any]
 
 
@@ -14,6 +16,7 @@ class Progress(Struct, frozen=True):
     seconds: float = 0.0
     bytes_sent: int = 0
     snapshot_bytes: int = 0
+    gauges: dict[str, Gauge] = {}
 
     @property
     def epoch(self) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ps import checks
 from ps.errors import ClusterError, Interrupted, MeshError, SettingsError, StorageError
-from ps.state.checkpoint import Checkpoint, Damaged, Manifest
+from ps.state.checkpoint import Checkpoint, Damaged, Manifest, is_ours
 from ps.state.lease import Lease
 from ps.state.parts import State
 from ps.state.progress import Record
@@ -82,7 +82,7 @@ class Run:
 
     def start(self, resume: str) -> Stored | None:
         if resume == "never":
-            self._set_aside()
+            self._set_aside("resume='never'")
             return None
         stored = self.latest()
         if stored is None and self._damaged:
@@ -92,8 +92,10 @@ class Run:
             )
         if stored is None and resume == "require":
             raise SettingsError(f"resume='require', but {self.folder} holds no checkpoint")
-        if stored is None and "model" in self.folder.names():
-            raise self.refusal("a model but no checkpoint to go on from")
+        if stored is None and (contents := self._contents()):
+            if "model" in contents or not self._holds_only_drafts():
+                raise self.refusal(f"{' and '.join(contents)}, but no checkpoint to go on from")
+            self._set_aside("no checkpoint was finished")
         return stored
 
     def refusal(self, what: str) -> SettingsError:
@@ -108,14 +110,26 @@ class Run:
                 detail = f" ({stored}, not {given})" if len(stored + given) < 400 else ""
                 raise self.refusal(f"a run with another {key}{detail}")
 
-    def _set_aside(self) -> None:
-        if contents := [name for name in self.folder.names() if name in _CONTENTS]:
+    def _contents(self) -> list[str]:
+        return [name for name in self.folder.names() if name in _CONTENTS]
+
+    def _holds_only_drafts(self) -> bool:
+        """As a fit leaves them that dies while it writes its first checkpoint."""
+        names = self._checkpoints.names()
+        return (
+            bool(names)
+            and len(names) == len(self._names())
+            and all(is_ours(file) for name in names for file in (self._checkpoints / name).names())
+        )
+
+    def _set_aside(self, why: str) -> None:
+        if contents := self._contents():
             earlier = self.folder / "earlier"
             numbers = [int(name) for name in earlier.names() if name.isdecimal()]
             target = earlier / str(1 + max(numbers, default=0))
             for name in contents:
                 self.folder.move(name, target)
-            log.warning("resume='never': the run that was in %s is now in %s", self.folder, target)
+            log.warning("%s: the run that was in %s is now in %s", why, self.folder, target)
 
     def _names(self) -> list[str]:
         return sorted(filter(str.isdecimal, self._checkpoints.names()), key=int, reverse=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ps.errors import SettingsError, StorageError
-from ps.net.frames import Payload
+from ps.messages import Payload
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ps.net.frames import Payload
+from ps.messages import Payload
 from ps.state.checkpoint import FIXED, MANIFEST, Manifest, checksum, part_file
 from ps.state.run import Run
 from ps.state.storage import Folder

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ps import checks
@@ -17,6 +18,13 @@ NAMED: dict[str, Callable[..., nn.Module]] = {
     "mse": nn.MSELoss,
     "l1": nn.L1Loss,
 }
+# torch's functions, which mean just what their modules do.
+_MODULES: list[tuple[object, Callable[..., nn.Module]]] = [
+    (F.cross_entropy, nn.CrossEntropyLoss), (F.nll_loss, nn.NLLLoss), (F.mse_loss, nn.MSELoss),
+    (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss), (F.l1_loss, nn.L1Loss),
+    (F.binary_cross_entropy, nn.BCELoss), (F.smooth_l1_loss, nn.SmoothL1Loss),
+    (F.huber_loss, nn.HuberLoss),
+]  # fmt: skip
 _CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY = (nn.BCEWithLogitsLoss, nn.BCELoss)
 _ELEMENT_WISE = (
@@ -37,8 +45,9 @@ class Objective:
 
     def __init__(self, loss: Any, label: str = "label", weighted: bool = False) -> None:
         self.name = checks.one_of("loss", loss, NAMED) if isinstance(loss, str) else None
-        if self.name:
-            loss = NAMED[self.name](reduction="none" if weighted else "mean")
+        known = NAMED[self.name] if self.name else next((m for f, m in _MODULES if f is loss), None)
+        if known:
+            loss = known(reduction="none" if weighted else "mean")
         if not callable(loss) or isinstance(loss, type):
             raise SettingsError(
                 f"loss must be one of {', '.join(NAMED)}, a loss module such as nn.MSELoss(), or "
@@ -64,6 +73,14 @@ class Objective:
             return self.name or type(function).__name__
         return "a function"
 
+    def settings(self) -> str:
+        """Those of a loss module, such as class weights."""
+        if not isinstance(loss := self.function, nn.Module):
+            return "{}"
+        found = {k: v for k, v in vars(loss).items() if type(v) in (int, float) and v}
+        weights = {name: b.tolist() for name, b in loss.named_buffers()}
+        return repr(found | weights | ({"reduction": "sum"} if self.summed else {}))
+
     def to(self, device: torch.device) -> None:
         if isinstance(self.function, nn.Module):
             self.function.to(device)
@@ -86,10 +103,12 @@ class Objective:
             )
         if weight is None:
             return value.mean(), rows
-        if self.takes_classes and label.dim() == 1:
-            weight = weight * (label != self.function.ignore_index)
+        value = value.reshape(rows, -1)
+        weight = weight[:, None].expand_as(value)
+        if self.takes_classes and not label.is_floating_point():
+            weight = weight * (label.reshape(rows, -1) != self.function.ignore_index)
         total_weight = weight.sum()
-        return (value.reshape(rows, -1).mean(1) * weight).sum() / total_weight, float(total_weight)
+        return (value * weight).sum() / total_weight, float(total_weight)
 
     def match(self, output: Any, label: Tensor) -> Tensor:
         """The label in the shape and type that the loss expects beside this output."""
@@ -149,8 +168,9 @@ class Objective:
             raise DataError(f"column {self.label!r} holds {value:g}, which is not {wanted}")
 
     def _denominator(self, label: Tensor) -> float:
-        """What torch divided by to get its mean."""
-        if not self.takes_classes or label.is_floating_point():
+        """What torch divided by to get its mean. Anyone else's is taken to be over the rows."""
+        forward = getattr(type(self.function), "forward", None)
+        if label.is_floating_point() or not any(forward is kind.forward for kind in _CLASSES):
             return len(label)
         counted = label != self.function.ignore_index
         class_weights = self.function.weight
@@ -159,7 +179,7 @@ class Objective:
         )
 
     def _would_broadcast(self, output: Tensor, label: Tensor) -> bool:
-        """Does the user's function put shapes (n, 1) and (n) into one operation?
+        """Does the user's function broadcast shapes (n, 1) and (n) against each other?
 
         If it does not, it matches them up by itself, and reshaping the label would undo that.
         """
@@ -187,8 +207,12 @@ class _ShapeWatch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         given = [*args, *(kwargs or {}).values()]
-        self.met |= self._shapes <= {a.shape for a in given if isinstance(a, Tensor)}
-        return func(*args, **(kwargs or {}))
+        both = self._shapes <= {a.shape for a in given if isinstance(a, Tensor)}
+        self.met |= both and getattr(func, "__module__", None) == F.__name__  # these reduce at once
+        result = func(*args, **(kwargs or {}))
+        if both and isinstance(result, Tensor):
+            self.met |= result.shape == torch.broadcast_shapes(*self._shapes)
+        return result
 
 
 def _alike(a: torch.Size, b: torch.Size) -> bool:

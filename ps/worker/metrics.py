@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ps import checks
 from ps.errors import DataError, SettingsError
-from ps.net.frames import Payload
+from ps.messages import Payload
 from ps.state.packing import pack, unpack
 from ps.worker.losses import Objective
 
@@ -77,11 +77,16 @@ def _auc(cases: Tensor) -> float:
     return float(torch.stack(areas).nanmean())
 
 
+def _expected(output: Tensor, objective: Objective) -> Tensor:
+    """What compares with the label: for a logit, its probability."""
+    return output.sigmoid() if objective.outputs == "logits" else output
+
+
 def _errors(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
     """The count, and the sums of absolute and of squared errors."""
     if output.numel() != label.numel():
         raise SettingsError("rmse and mae need one label for each of the model's outputs")
-    error = (output.double().flatten() - label.flatten()).abs()
+    error = (_expected(output, objective).double().flatten() - label.flatten()).abs()
     return torch.stack([error.new_tensor(len(error)), error.sum(), error.square().sum()])
 
 
@@ -102,7 +107,9 @@ NAMED = {
 FOR_CLASSES = ("accuracy", "auc", "f1")
 
 
-def name_metrics(metrics: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+def name_metrics(
+    metrics: Sequence[Any] | Mapping[str, Any], objective: Objective
+) -> dict[str, Any]:
     if isinstance(metrics, Mapping):
         pairs = list(metrics.items())
     elif isinstance(metrics, list | tuple):
@@ -112,7 +119,14 @@ def name_metrics(metrics: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, metric in pairs:
         if isinstance(metric, str):
-            checks.one_of("metric", metric, NAMED)
+            if (
+                checks.one_of("metric", metric, NAMED) in FOR_CLASSES
+                and objective.outputs == "values"
+            ):
+                raise SettingsError(
+                    f"{metric} needs classes, but {objective.describe()} trains the outputs as "
+                    "plain values: use a loss for classes, or a torchmetrics object"
+                )
         elif not hasattr(metric, "metric_state") or isinstance(metric, type):
             raise SettingsError(f"a metric must be a name or a torchmetrics object, not {metric!r}")
         if name in named or name == "loss":
@@ -156,10 +170,12 @@ class _TorchMetric:
     def __init__(self, metric: Any, objective: Objective) -> None:
         self._metric = copy.deepcopy(metric)
         self._metric.reset()
-        self._binary = objective.is_binary
+        self._objective = objective
 
     def add(self, output: Tensor, label: Tensor) -> None:
-        self._metric.to(label.device).update(output, label.long() if self._binary else label)
+        """Given logits, it would guess from each batch's range whether they are probabilities."""
+        label = label.long() if self._objective.is_binary else label
+        self._metric.to(label.device).update(_expected(output, self._objective), label)
 
     def state(self) -> dict[str, Any]:
         return dict(self._metric.metric_state)
@@ -190,7 +206,7 @@ class Scores:
         self._loss = self._weight = 0.0
         self._metrics: dict[str, _Gatherer] = {
             name: (_Named if isinstance(metric, str) else _TorchMetric)(metric, objective)
-            for name, metric in name_metrics(metrics).items()
+            for name, metric in name_metrics(metrics, objective).items()
         }
 
     def add(self, output: Any, label: Tensor, weight: Tensor | None) -> None:
@@ -200,6 +216,10 @@ class Scores:
         if total:
             self._loss += float(mean) * total
             self._weight += total
+        if self._metrics and not isinstance(output, Tensor):
+            raise SettingsError(
+                f"metrics need a model that returns a tensor, not a {type(output).__name__}"
+            )
         for metric in self._metrics.values():
             metric.add(output, label)
 

@@ -27,7 +27,6 @@ class Replica:
         order = sorted(range(len(plan.shards)), key=lambda i: plan.shards[i].owner == rank)
         self._piece_counts = {shard: len(self._sizes[shard]) for shard in order}
         self._targets: dict[int, tuple[list[int], list[Tensor]]] = {}
-        self._joined: dict[int, Tensor] = {}
         self._shards_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, shard in enumerate(plan.shards):
             for piece in shard.pieces:
@@ -47,13 +46,20 @@ class Replica:
             hook.remove()
 
     def write(self, shard: int, weights: Tensor) -> None:
+        views = self._weights(shard)
+        torch.split_with_sizes_copy(weights.to(views[0].device), self._sizes[shard], out=views)
+
+    def read(self, shard: int) -> Tensor:
+        return torch.cat(self._weights(shard))
+
+    def _weights(self, shard: int) -> list[Tensor]:
         pieces = self._plan.shards[shard].pieces
         places = [self.parameters[piece.parameter].data_ptr() for piece in pieces]
         known, views = self._targets.get(shard, ([], []))
         if places != known:  # a layer may move its weights, as RNNs do for cuDNN
             views = [self._view(self.parameters[p.parameter].detach(), p) for p in pieces]
             self._targets[shard] = places, views
-        torch.split_with_sizes_copy(weights.to(views[0].device), self._sizes[shard], out=views)
+        return views
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
@@ -64,11 +70,20 @@ class Replica:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 
+    def complete(self, loss: Tensor | None, clip_norm: float | None) -> None:
+        """Run a step's last backward pass with nothing emitted, and clip the gradient."""
+        if loss is not None:
+            loss.backward()
+        for parameter in self.parameters:
+            _dense_gradient(parameter)
+        if clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, clip_norm)
+
     def backward(self, loss: Tensor | None, emit: Emit) -> None:
         """Run a step's last backward pass, emitting each shard as soon as it is complete."""
         self._missing = dict(self._piece_counts)
         self._arrived.clear()
-        if loss is not None and loss.requires_grad:
+        if loss is not None:
             self._emit = emit
             try:
                 loss.backward()
@@ -97,20 +112,21 @@ class Replica:
         views, unused = [], []
         for i, piece in enumerate(self._plan.shards[shard].pieces):
             parameter = self.parameters[piece.parameter]
-            if (gradient := parameter.grad) is None:
+            if (gradient := _dense_gradient(parameter)) is None:
                 unused.append(i)
                 views.append(parameter.new_zeros(()).expand(piece.size))
                 continue
-            if gradient.is_sparse or not gradient.is_contiguous():
-                parameter.grad = gradient = gradient.to_dense().contiguous()
             views.append(self._view(gradient, piece))
-        if len(views) == 1 and not unused:
-            return views[0], ()
-        if shard not in self._joined:
-            self._joined[shard] = views[0].new_empty(sum(self._sizes[shard]))
-        return torch.cat(views, out=self._joined[shard]), tuple(unused)
+        return views[0] if len(views) == 1 and not unused else torch.cat(views), tuple(unused)
 
     @staticmethod
     def _view(tensor: Tensor, piece: Piece) -> Tensor:
         flat = tensor if tensor.dim() == 1 else tensor.view(-1)
         return flat if piece.size == flat.numel() else flat[piece.start : piece.stop]
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor | None:
+    gradient = parameter.grad
+    if gradient is not None and (gradient.is_sparse or not gradient.is_contiguous()):
+        parameter.grad = gradient = gradient.to_dense().contiguous()
+    return gradient

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ps.errors import TrainingError
-from ps.messages import Push, Tally, Train
+from ps.messages import Gauge, Push, Tally, Train
 from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.worker.batches import Batches, step_seed, steps_per_epoch
 from ps.worker.buffers import Buffers
 from ps.worker.forward import Forward
+from ps.worker.graph import check_gradient, check_leaves
 from ps.worker.metrics import Scores
 from ps.worker.replica import Replica
 from ps.worker.spool import Partition
@@ -27,12 +28,17 @@ class Servers(Protocol):
 
     def push(self, push: Push, gradient: Tensor | None) -> None: ...
 
-    def pull(self, step: int) -> Iterator[tuple[int, Tensor]]:
-        """Shards and their weights as they arrive, until all have had `step` updates."""
+    def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
+        """Shards and their weights as they arrive, until every shard's clock has reached this."""
+
+    clock: int  # as of the last pull: every worker had pushed for so many steps
 
 
 class Worker:
-    """Lives as long as its node. `join` starts it on a generation."""
+    """Lives as long as its node. `join` starts it on a generation.
+
+    This one is `sync`. Other modes change what follows the forward passes: `_finish_step`.
+    """
 
     def __init__(
         self, recipe: Recipe, partition: Partition, rank: int, device: torch.device
@@ -45,31 +51,47 @@ class Worker:
         recipe.objective.to(device)
         self._forward = Forward(self._model, device)
         self._buffers = Buffers(self._model)
-        self._replica: Replica | None = None
+        self._joined = self._graph_checked = False
         self.tally = Tally()
-        self.step = 0
+        self.gauges: dict[str, Gauge] = {}
+        self.step = 0  # of the run: how many are done
 
     def join(
-        self, plan: Plan, rows: Sequence[int], servers: Servers, state: Mapping[str, Any]
+        self,
+        plan: Plan,
+        rows: Sequence[int],
+        servers: Servers,
+        state: Mapping[str, Any],
+        total_steps: int,
     ) -> None:
-        if self._replica is not None:
+        if self._joined:
             self._replica.close()
-        self._replica = Replica(self._model, plan, self._rank)
-        self._shards = len(plan.shards)
+        self._replica: Replica = Replica(self._model, plan, self._rank)
+        self._joined = True
+        self._plan = plan
         self._rows = rows
         self._servers = servers
         self._batches: Batches | None = None
+        self.gauges = {}
+        self._restore(state, total_steps)
+
+    def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
         self._buffers.load(state.get("buffers", {}), self._device)
         self.tally = Tally(*state.get("tally", ()))
 
     def state(self) -> dict[str, Any]:
         return {"buffers": self._buffers.changed(), "tally": msgspec.structs.astuple(self.tally)}
 
-    def pull(self, step: int) -> None:
+    def observe(self, score: float) -> None:
+        """An epoch's score, for a worker that runs a scheduler."""
+
+    def pull(self, clock: float) -> None:
         """Weights enter the model only here, and so never between a forward and its backward."""
-        assert self._replica is not None
-        for shard, weights in self._servers.pull(step):
-            self._replica.write(shard, weights)
+        for shard, weights in self._servers.pull(clock):
+            self._take(shard, weights)
+
+    def _take(self, shard: int, weights: Tensor) -> None:
+        self._replica.write(shard, weights)
 
     def train(self, leg: Train) -> dict[str, Tensor] | None:
         """Returns the changed buffers if the leg ends its epoch."""
@@ -80,12 +102,11 @@ class Worker:
             )
         if leg.start == 0:
             self.tally = Tally()
+        self.step = leg.base + leg.start
         self._model.train()
         for step in range(leg.start, leg.stop):
             self._seed(leg.epoch, step)
-            self._compute(self._batches, step, leg.base + step)
-            self.step = leg.base + step + 1
-            self.pull(self.step)
+            self._finish_step(*self._forward_passes(self._batches, step), leg)
         ended = leg.stop == steps_per_epoch(sum(self._rows), recipe.batch_size)
         return self._buffers.changed() if ended else None
 
@@ -101,10 +122,9 @@ class Worker:
             scores.add(*self._forward(spool.take(slice(start, start + size))))
         return scores.packed()
 
-    def _compute(self, batches: Batches, step: int, run_step: int) -> None:
-        """Push the mean gradient of this worker's share of a batch."""
+    def _forward_passes(self, batches: Batches, step: int) -> tuple[Tensor | None, float]:
+        """The loss whose backward pass completes the share's mean gradient, and its weight."""
         replica, objective = self._replica, self._recipe.objective
-        assert replica is not None
         rows = batches.rows(step)
         # A summed loss is its mean times the rows of the whole batch.
         scale = batches.whole_size(step) if objective.summed else 1
@@ -112,18 +132,14 @@ class Worker:
         loss: Tensor | None = None
         summed = total = 0.0
         for micro_batch in self._split(rows):
-            if loss is not None and loss.requires_grad:
+            if loss is not None:
                 loss.backward()
             output, label, row_weights = self._forward(self._partition.training.take(micro_batch))
             mean, weight = objective(output, objective.match(output, label), row_weights)
             if not weight:
                 loss = None
                 continue
-            if not math.isfinite(value := mean.item()):
-                raise TrainingError(
-                    f"the loss became {value} in epoch {batches.epoch}, step {step + 1}: lower the "
-                    "learning rate, set clip_norm, or look for extreme values in the data"
-                )
+            value = self._checked(mean, batches.epoch, step)
             if total:  # keep the gradients so far a share of the mean over all rows so far
                 replica.scale_gradients(total / (total + weight))
             summed += value * weight
@@ -132,14 +148,34 @@ class Worker:
             loss = mean if factor == 1 else mean * factor
         old = self.tally
         self.tally = Tally(old.rows + len(rows), old.loss + summed, old.weight + total)
+        return loss, total
 
+    def _checked(self, loss: Tensor, epoch: int, step: int) -> float:
+        check_gradient(loss)
+        if not self._graph_checked:
+            check_leaves(loss, self._model)
+            self._graph_checked = True
+        if not math.isfinite(value := loss.item()):
+            raise TrainingError(
+                f"the loss became {value} in epoch {epoch}, step {step + 1}: lower the learning "
+                "rate, set clip_norm, or look for extreme values in the data"
+            )
+        return value
+
+    def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
+        """Counts the step before any wait, so that the coordinator sees who is behind."""
+        self._push_gradients(loss, weight)
+        self.step += 1
+        self.pull(self.step)
+
+    def _push_gradients(self, loss: Tensor | None, weight: float, last: bool = False) -> None:
         def push(shard: int, gradient: Tensor | None, unused: tuple[int, ...]) -> None:
-            self._servers.push(Push(shard, run_step, total, unused), gradient)
+            self._servers.push(Push(shard, self.step, weight, unused, last=last), gradient)
 
-        if total:
-            replica.backward(loss, push)
+        if weight:
+            self._replica.backward(loss, push)
         else:
-            for shard in range(self._shards):
+            for shard in range(len(self._plan.shards)):
                 push(shard, None, ())
 
     def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:

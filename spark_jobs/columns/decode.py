@@ -84,7 +84,7 @@ class Decoder:
             sample = array[int(bad.argmax())].as_py()
             raise DataError(
                 f"column {each.columns[index]!r} holds {_fault(sample, shape, role)}. Clean the "
-                "data, or set on_invalid='skip'"
+                "data, or train with on_invalid='skip'"
             )
         return values, bad
 

@@ -13,7 +13,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 _OUR_MODULES = r"No module named '(ps|spark_jobs|torch|pyarrow|pandas|numpy|msgspec|safetensors)\b"
 _PASSING = (
     "ExecutorLostFailure", "exited unexpectedly", "FetchFailed", "indeterminate", "TaskResultLost",
-    "Connection reset", "Broken pipe", "EOFException", "cannot reach the driver",
+    "Connection reset", "Broken pipe", "EOFException", "cannot reach the driver", "cannot rollback",
 )  # fmt: skip
 
 

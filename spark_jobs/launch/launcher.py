@@ -78,16 +78,16 @@ class SparkLauncher:
         return slots.choose_workers(self._context, self._mesh, self._batch_size, preferred)
 
     def open(self, ticket: Ticket, report: Report) -> None:
-        self._task = partial(node_task, ticket, self._decoder)
+        self._ticket = ticket
         self._report = report
 
-    def launch(self, workers: int, incarnation: int) -> None:
+    def launch(self, workers: int, servers: int, incarnation: int) -> None:
         with self._lock:
             self._cancel_all()
-            self._start(_PREPARE, "rows", partial(self._prepare, workers, incarnation))
+            self._start(_PREPARE, "rows", partial(self._prepare, workers, servers, incarnation))
 
     def replace(self, member: Member) -> None:
-        self._start(member.rank, f"worker {member.rank}", partial(self._run_node, member))
+        self._start(member.rank, f"node {member.rank}", partial(self._run_node, member))
 
     def is_preparing(self) -> bool:
         if time.monotonic() - self._looked[0] > 0.5:
@@ -124,33 +124,46 @@ class SparkLauncher:
         while self._current:
             self._current.popitem()[1].cancel()
 
-    def _prepare(self, workers: int, incarnation: int, job: _Job) -> None:
+    def _prepare(self, workers: int, servers: int, incarnation: int, job: _Job) -> None:
         try:
             self._queued = True
-            slots.GATE.enter(self, workers, slots.Slots.of(self._context).count, job.cancelled)
+            slots.GATE.enter(self, workers, servers, slots.Slots.of(self._context), job.cancelled)
             self._queued = False
             # By content, so that a row goes to the same worker however the source is split.
             dealt = self._rows.repartition(workers, F.xxhash64(*self._rows.columns))
             # One RDD serves every node's job, so the work before the shuffle is done once.
-            rdd = map_batches(dealt, self._task, "nothing boolean")._jdf.toJavaRDD()
+            rdd = self._tasks(dealt, self._decoder)
             if rdd.getNumPartitions() != workers:  # Spark has found that there is nothing to deal
                 raise DataError("the training data has no rows")
+            partitions = [(rdd, i) for i in range(workers)] + self._server_partitions(servers)
             with self._lock:
                 if not job.cancelled.is_set():
-                    self._rdd = rdd
-                    for rank in range(workers):
+                    self._partitions = partitions
+                    for rank in range(len(partitions)):
                         self.replace(Member(rank, incarnation))
         except Exception as error:
             if not job.cancelled.is_set():
                 self._report(error if isinstance(error, MeshError) else failures.translate(error))
+
+    def _tasks(self, rows: DataFrame, decoder: Decoder | None) -> Any:
+        task = partial(node_task, self._ticket, decoder)
+        return map_batches(rows, task, "nothing boolean")._jdf.toJavaRDD()
+
+    def _server_partitions(self, servers: int) -> list[tuple[Any, int]]:
+        if not servers:
+            return []
+        rdd = self._tasks(self._rows.sparkSession.range(servers, numPartitions=servers), None)
+        if profile := slots.profile_without_gpu(self._context):
+            rdd = rdd.withResources(profile._java_resource_profile)
+        return [(rdd, i) for i in range(servers)]
 
     def _run_node(self, member: Member, job: _Job) -> None:
         outcome: Lost | Exception = Lost(member, "its task ended")
         try:
             self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
             partitions = self._context._gateway.new_array(self._context._jvm.int, 1)
-            partitions[0] = member.rank
-            self._rdd.collectPartitions(partitions)
+            rdd, partitions[0] = self._partitions[member.rank]
+            rdd.collectPartitions(partitions)
         except Exception as error:
             passing = failures.is_passing(error)
             outcome = (

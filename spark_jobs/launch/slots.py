@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from pyspark import SparkContext
+from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 
 from ps import Mesh, SettingsError
 
@@ -16,6 +17,10 @@ _ROWS_PER_WORKER = 32  # with a smaller share of a batch, a worker costs more th
 class Slots:
     count: int  # 0 if nothing is known yet
     exact: bool  # on a cluster, executors come and go
+    without_gpu: int = 0  # further slots, which only a server can use
+
+    def for_workers(self, servers: int) -> int:
+        return self.count - max(0, servers - self.without_gpu)
 
     @classmethod
     def of(cls, context: SparkContext) -> "Slots":
@@ -30,20 +35,32 @@ class Slots:
         if is_local(context) and not simulated:
             return cls(present, exact=True)
         cores = number("spark.executor.cores", int(simulated[2]) if simulated else 1)
-        each = int(cores // number("spark.task.cpus", 1))
+        each = any_kind = int(cores // number("spark.task.cpus", 1))
         if gpu_share := number("spark.task.resource.gpu.amount"):
             each = min(each, int(number("spark.executor.resource.gpu.amount") / gpu_share))
         if simulated:
-            return cls(int(simulated[1]) * int(int(simulated[2]) // cores) * each, exact=True)
+            started = int(simulated[1]) * int(int(simulated[2]) // cores)
+            return cls(started * each, True, started * (any_kind - each))
         executors = number("spark.executor.instances") or number("spark.cores.max") // cores
         if (conf.get("spark.dynamicAllocation.enabled") or "").lower() == "true":
             executors = number("spark.dynamicAllocation.maxExecutors", executors)
-        return cls(max(present, int(executors) * each), exact=False)
+        count = max(present, int(executors) * each)
+        return cls(count, False, count // max(1, each) * (any_kind - each))
 
 
 def is_local(context: SparkContext) -> bool:
     """Do all executors run on the driver's host?"""
     return str(context.master).startswith("local")
+
+
+def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
+    """For a server's task, if tasks get GPUs. `local[N]` has no profiles."""
+    conf = context.getConf()
+    threads_only = re.fullmatch(r"local(\[.*)?", str(context.master))
+    if threads_only or not float(conf.get("spark.task.resource.gpu.amount") or 0):
+        return None
+    cpus = TaskResourceRequests().cpus(int(float(conf.get("spark.task.cpus") or 1)))
+    return ResourceProfileBuilder().require(cpus).build
 
 
 def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
@@ -52,15 +69,19 @@ def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: 
     while not (slots.count or mesh.workers or resumed) and time.monotonic() < deadline:
         time.sleep(0.2)  # the first executor has yet to register
         slots = Slots.of(context)
-    default = resumed or max(1, min(slots.count, batch_size // _ROWS_PER_WORKER))
+    servers = mesh.servers or 0
+    room = slots.for_workers(servers)
+    default = resumed or max(1, min(room, batch_size // _ROWS_PER_WORKER))
     wanted = mesh.workers or max(default, mesh.min_workers or 1)
-    if not slots.exact or wanted <= slots.count:
+    if not slots.exact or wanted <= room:
         return wanted
-    if slots.count >= (mesh.min_workers or mesh.workers or 1):
-        return slots.count
+    if room >= (mesh.min_workers or mesh.workers or 1):
+        return room
+    nodes = f"{wanted} workers" + (f" and {servers} servers" if servers else "")
     raise SettingsError(
-        f"{wanted} workers need {wanted} task slots at once, but {context.master} has "
-        f"{slots.count}: lower workers, or give Spark more, as with --master 'local[{wanted}]'"
+        f"{nodes} need {wanted + servers} task slots at once, but {context.master} has "
+        f"{room + servers}: lower workers{' or servers' * bool(servers)}, or give Spark more, as "
+        f"with --master 'local[{wanted + servers}]'"
     )
 
 
@@ -69,15 +90,20 @@ class Gate:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._taken: dict[object, int] = {}
+        self._taken: dict[object, tuple[int, int]] = {}
 
-    def enter(self, fit: object, wanted: int, slots: int, give_up: threading.Event) -> None:
+    def enter(
+        self, fit: object, workers: int, servers: int, slots: Slots, give_up: threading.Event
+    ) -> None:
         with self._changed:
             while fit not in self._taken and self._taken and not give_up.is_set():
-                if sum(self._taken.values()) + wanted <= slots:
+                all_workers, all_servers = map(
+                    sum, zip((workers, servers), *self._taken.values(), strict=True)
+                )
+                if all_workers <= slots.for_workers(all_servers):
                     break
                 self._changed.wait(0.2)
-            self._taken[fit] = wanted
+            self._taken[fit] = workers, servers
             self._changed.notify_all()
 
     def leave(self, fit: object) -> None:

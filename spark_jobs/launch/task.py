@@ -19,8 +19,9 @@ MEMBER = "psmesh.member"
 
 
 def node_task(
-    ticket: Ticket, decoder: Decoder, batches: Iterable[pa.RecordBatch]
+    ticket: Ticket, decoder: Decoder | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    """With no `decoder`, the node is a server alone."""
     context = TaskContext.get()
     assert context is not None
     rank, incarnation = map(int, (context.getLocalProperty(MEMBER) or "").split())
@@ -32,7 +33,7 @@ def node_task(
         gpu=claim_resources(),
         scratch=os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None,
     )
-    run_node(ticket, seat, _chunks(decoder, batches))
+    run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
     yield from ()
 
 

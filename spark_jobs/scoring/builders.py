@@ -42,6 +42,8 @@ def import_name(path: str) -> Any:
             f"cannot import {path}: {error}. Put the module beside the job file, install it, or "
             "ship it with --py-files"
         ) from None
+    except Exception as error:
+        raise SettingsError(f"importing {module_name} failed: {error!r}") from error
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
         raise checks.unknown(f"name in {module_name}:", name, public)

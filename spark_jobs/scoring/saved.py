@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ps import SettingsError, StorageError
-from ps.recipe import build_model
-from ps.server.optimizers import skeleton
+from ps.modules import build_model, skeleton
 from ps.shipping import pickle_code, unpickle_code
 from ps.state.checkpoint import checksum
 from ps.state.progress import Record
@@ -35,6 +34,7 @@ class Usage(msgspec.Struct, frozen=True):
     forward_rows: int
     skip_invalid: bool
     device: str
+    seed: int  # that built it: buffers which are not stored may be random
 
 
 @dataclass
@@ -111,7 +111,7 @@ def load(folder: Folder, model: nn.Module | Callable[[], nn.Module] | None, loss
     source = found.builder if model is None else model
     if source is None:
         raise StorageError(f"{folder} does not say how to build its model: pass model=")
-    built = build_model(source, seed=0)
+    built = build_model(source, found.usage.seed)
     _put_weights(built, weights, folder)
     loss = stored_loss if loss is None else loss
     inputs = found.usage.inputs

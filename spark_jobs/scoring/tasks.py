@@ -1,7 +1,7 @@
 """On the executors: predictions and scores for a partition's rows."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ def predict_task(
         columns = columns or {"features": np.zeros((1, *(features.shape or ())), features.dtype)}
         with torch.no_grad():
             output = torch.cat([forward.output(p) for p in _passes(columns, usage.forward_rows)])
-        made = predictions(output.cpu(), outputs)
+        made = predictions(output.cpu(), outputs, usage.inputs["label"].classes)
         if not valid.all():
             places = pa.array(valid.cumsum() - 1, mask=~valid)
             made = {name: values.take(places) for name, values in made.items()}
@@ -81,14 +81,15 @@ def evaluate_task(parcel: Parcel, batches: Iterable[pa.RecordBatch]) -> Iterator
     yield pa.RecordBatch.from_pydict({"scores": [packed], "kind": [kind], "text": [text]})
 
 
-def predictions(output: Tensor, outputs: str) -> dict[str, pa.Array]:
+def predictions(output: Tensor, outputs: str, classes: Sized | None = None) -> dict[str, pa.Array]:
     """A class is given by its number. Whatever has several values a row is a flat array."""
     if outputs == "values":
         return {"prediction": _column(output.double())}
     chances = probabilities(output, outputs)
     multi_label = outputs in BINARY and chances.dim() > 2
+    named = chances if classes is None else chances[:, : len(classes)]  # spare outputs have no name
     return {
-        "prediction": _column(chances.argmax(1).double()),
+        "prediction": _column(named.argmax(1).double()),
         "probability": _column(chances[:, 1] if multi_label else chances.movedim(1, -1)),
     }
 

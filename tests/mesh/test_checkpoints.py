@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 from dataclasses import replace
 
@@ -125,8 +126,12 @@ def test_a_long_epoch_is_checkpointed_by_time_and_its_start_is_kept(tmp_path, ca
         json.loads(p.read_text())["manifest"]["progress"] for p in manifests(tmp_path / "run")
     ]
     assert [(len(p["history"]), p["step"] > 0) for p in places] == [(1, 0), (1, 1), (1, 1)]
+    shutil.copytree(tmp_path / "run", tmp_path / "damaged")
+    manifests(tmp_path / "damaged")[0].write_text("{")
+    with pytest.raises(SettingsError, match="no whole checkpoint from an epoch's end"):
+        run(tmp_path / "damaged", 2, workers=3, **job)
     assert [r["rows"] for r in run(tmp_path / "run", 2, workers=3, **job).history] == [200, 200]
-    assert "from the end of epoch 1, since the workers' rows have changed" in caplog.text
+    assert "from the end of epoch 1, since the rows are dealt out anew" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "node-1.safetensors", "fixed.safetensors"])
@@ -159,6 +164,7 @@ def test_another_job_is_refused_and_nothing_is_overwritten(tmp_path):
             "optimizer": lambda m: torch.optim.AdamW(m.parameters(), 0.5)
         },
         r"another batch_size \(32, not 16\)": {"batch_size": 16},
+        "another loss": {"loss": lambda output, label: output.mean()},
         "another seed": {"seed": 1},
         "other data": {"rows": Rows(classes(seed=5))},
         "beyond epochs=1": {"epochs": 1},
@@ -167,6 +173,30 @@ def test_another_job_is_refused_and_nothing_is_overwritten(tmp_path):
         with pytest.raises(SettingsError, match=message):
             run(tmp_path, **{"epochs": 2, **change})
     assert contents(tmp_path) == before
+
+
+def test_other_class_weights_are_another_job(tmp_path):
+    run(tmp_path, 1, loss=nn.CrossEntropyLoss(torch.tensor([1.0, 1, 2])))
+    with pytest.raises(SettingsError, match="another setting of the loss"):
+        run(tmp_path, 2, loss=nn.CrossEntropyLoss(torch.tensor([1.0, 1, 3])))
+
+
+@pytest.mark.parametrize("name", ["checkpoints/100/weights.pt", "metrics.jsonl"])
+def test_the_users_own_files_are_never_pruned(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(SettingsError, match="but no checkpoint to go on from"):
+        run(tmp_path, 1)
+    assert contents(tmp_path) == {tmp_path / name: b"theirs"}
+
+
+def test_checkpoints_without_manifests_are_kept(tmp_path, caplog):
+    run(tmp_path, 2)
+    for manifest in manifests(tmp_path):
+        manifest.unlink()
+    assert len(run(tmp_path, 1).history) == 1
+    assert "no checkpoint was finished" in caplog.text
+    assert (tmp_path / "earlier/1/checkpoints/000002/node-0.safetensors").exists()
 
 
 def test_require_needs_a_checkpoint(tmp_path):

@@ -1,5 +1,6 @@
 """Errors that a retry would only repeat end the fit at once, and say what to change."""
 
+import copy
 import multiprocessing
 import sys
 import types
@@ -97,3 +98,23 @@ def test_a_module_that_only_the_driver_has(monkeypatch):
 def test_cuda_without_a_gpu():
     with pytest.raises(SettingsError, match="finds no GPU"):
         train(mlp(), classes(), device="cuda")
+
+
+def test_a_loss_that_reaches_for_the_users_own_model():
+    net = mlp()
+
+    def penalised(output, label):
+        return nn.functional.cross_entropy(output, label) + net[0].weight.square().sum()
+
+    with pytest.raises(SettingsError, match=r"shape \(32, 12\) that is not in the copy"):
+        train(copy.deepcopy(net), classes(), loss=penalised)
+
+
+def test_a_loss_with_no_gradient():
+    with pytest.raises(SettingsError, match="the loss has no gradient"):
+        train(mlp(), classes(), loss=lambda output, label: output.detach().mean())
+
+
+def test_rows_that_all_weigh_nothing():
+    with pytest.raises(DataError, match="every row has weight 0"):
+        train(mlp(), {**classes(), "weight": np.zeros(200, np.float32)})

@@ -174,6 +174,31 @@ def test_row_weights(loss):
     check(mlp(), rows, loss=loss, oracle=oracle, micro_batch_size=7)
 
 
+def test_row_weights_with_ignored_positions():
+    def oracle(output, batch):
+        each = F.cross_entropy(output, batch["label"], reduction="none")
+        weights = batch["weight"][:, None] * (batch["label"] != -100)
+        return (each * weights).sum() / weights.sum()
+
+    rows = classes()
+    rows["label"] = np.where(rows["features"][:, :4] > 0.5, -100, rows["label"][:, None])
+    rows["weight"] = (1 + np.arange(200) % 5).astype(np.float32)
+    check(nn.Sequential(mlp(12), nn.Unflatten(1, (3, 4))), rows, oracle=oracle)
+
+
+def test_a_subclass_of_a_torch_loss_has_its_own_mean():
+    class Focal(nn.CrossEntropyLoss):
+        def forward(self, output, label):
+            return F.cross_entropy(output, label, self.weight, reduction="none").square().mean()
+
+    loss = Focal(torch.tensor([0.1, 0.5, 1.0]))
+    check(mlp(), classes(), 4, loss=loss, oracle=lambda o, b: loss(o, b["label"]))
+
+
+def test_a_parametrized_layer():
+    check(nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(12, 3))), classes())
+
+
 def test_a_loss_that_gives_a_sum_and_a_count():
     def loss(output, label):
         return F.cross_entropy(output, label, ignore_index=0, reduction="sum"), (label != 0).sum()
@@ -195,6 +220,9 @@ def test_a_summed_loss_sums_over_the_whole_batch():
         lambda output, label: ((output - label) ** 2).mean(),
         lambda output, label: ((output[:, 0] - label) ** 2).mean(),
         lambda output, label: F.mse_loss(output, label.unsqueeze(1)),
+        lambda output, label: ((output[:, 0] - label.type_as(output)) ** 2).mean(),
+        lambda output, label: F.mse_loss(output, label.to(output)),
+        F.mse_loss,
     ],
 )
 def test_a_single_output_is_matched_with_flat_labels(loss):

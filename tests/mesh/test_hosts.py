@@ -1,11 +1,12 @@
 """Nodes with addresses of their own."""
 
+import subprocess
 from dataclasses import replace
 
 import pytest
 
-from ps import ClusterError
-from tests.support.faults import fragile
+from ps import ClusterError, SettingsError
+from tests.support.faults import Saboteur, fragile, kill
 from tests.support.hosts import HostLauncher, network
 from tests.support.mesh import Rows, assert_same_bits, classes, train
 
@@ -55,3 +56,35 @@ def test_a_link_that_goes_silent_one_way_is_named_by_both_ends(hosts):
         train_on(
             driver, HostLauncher(ROWS, 2, driver, [first, second]), mesh=mesh, on_record=silence
         )
+
+
+def test_network_and_ports_choose_where_everything_listens(hosts):
+    for i, host in enumerate(hosts):
+        host.ip(f"address add 10.88.0.{i + 1}/24 dev {f'nic{i - 1}' if i else 'bridge0'}")
+    launcher, seen = HostLauncher(ROWS, 2, hosts[0], hosts[1:]), []
+
+    def look(record):
+        for host in hosts if record["epoch"] == 1 else ():
+            command = ["ip", "netns", "exec", host.namespace, "ss", "-Htln"]
+            seen.extend(subprocess.check_output(command, text=True).split()[3::5])
+
+    mesh = {"network": "10.88.0.0/24", "ports": (4100, 4101)}
+    train_on(hosts[0], launcher, mesh=mesh, on_record=look)
+    assert seen == ["10.88.0.1:4100", "10.88.0.2:4100", "10.88.0.3:4100"]
+
+
+def test_one_port_a_process_is_enough_even_in_a_recovery(hosts, tmp_path):
+    def run(ports, layer=None):
+        launcher = HostLauncher(ROWS, 2, hosts[0], [hosts[0]] * 2)
+        mesh = {"network": "bridge0", "ports": ports}
+        return hosts[0].call(train, fragile(layer), ROWS, launcher=launcher, mesh=mesh)
+
+    assert run("4100-4102", Saboteur(tmp_path, {4: kill})).history[0]["recoveries"] == 1
+    with pytest.raises(SettingsError, match="all of ports 4100-4101 are taken"):
+        run("4100-4101")
+
+
+def test_a_network_that_a_node_is_not_on(hosts):
+    launcher = HostLauncher(ROWS, 2, hosts[0], hosts[1:])
+    with pytest.raises(SettingsError, match=r"network='bridge0' matches no address.*nic\d"):
+        train_on(hosts[0], launcher, mesh={"network": "bridge0"})

@@ -25,7 +25,7 @@ from tests.support.faults import (
     is_gone,
     kill,
 )
-from tests.support.mesh import EAGER, Rows, assert_same_bits, classes, train
+from tests.support.mesh import EAGER, Rows, assert_same_bits, classes, recoveries, train
 
 ROWS = Rows(classes(), validation=classes(seed=1))  # 7 steps an epoch
 JOB = {"optimizer": adam, "scheduler": cosine, "clip_norm": 1.0, "epochs": 4, "pace": EAGER}
@@ -45,10 +45,6 @@ def assert_unharmed(fitted, workers=3):
     assert_same_bits(fitted.model, expected.model)
     for key in ("epoch", "rows", "loss", "val_loss"):
         assert [r[key] for r in fitted.history] == [r[key] for r in expected.history]
-
-
-def recoveries(fitted):
-    return sum(record["recoveries"] for record in fitted.history)
 
 
 @pytest.mark.parametrize("when", [1, 11, 28, -10], ids=["first", "middle", "last", "validation"])
@@ -235,6 +231,24 @@ def test_a_source_that_gives_other_rows_relaunches_every_node(tmp_path, caplog):
     fitted = train(fragile(layer), rows, launcher=ProcessLauncher(fickle, 2), **JOB)
     assert "gave other rows" in caplog.text
     assert (fitted.history[0]["rows"], fitted.history[-1]["rows"]) == (200, 230)
+
+
+def test_a_node_lost_before_its_rows_were_counted_relaunches_every_node(tmp_path):
+    """Else its second reading of a fickle source could overlap the others' first."""
+
+    def fickle(rank, workers):
+        if (tmp_path / "struck").exists():
+            yield from Rows(classes(), sizes=(10, 190))(rank, workers)
+        elif rank == 0:
+            yield from ROWS(rank, workers)
+            (tmp_path / "loaded").touch()
+        else:
+            eventually((tmp_path / "loaded").exists)
+            (tmp_path / "struck").touch()
+            kill()
+
+    (record,) = train(fragile(), classes(), launcher=ProcessLauncher(fickle, 2)).history
+    assert (record["rows"], record["recoveries"]) == (200, 1)
 
 
 def test_saves_are_skipped_when_they_cannot_be_afforded():

@@ -37,7 +37,7 @@ def start():
         def start(credentials):
             inbox = Inbox()
             net = stack.enter_context(Network(credentials, 30, inbox.put, lambda: None))
-            return net, inbox, net.listen("127.0.0.1", inbox).getsockname()
+            return net, inbox, net.listen("127.0.0.1", inbox)
 
         yield start
 

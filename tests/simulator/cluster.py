@@ -6,6 +6,7 @@ from collections import Counter
 from ps import messages as m
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.world import Course, Lost, Member, Recalled, Received, Tick, Written
+from ps.mesh import server_nodes
 from ps.state.progress import Progress
 from tests.simulator.clock import Clock
 from tests.simulator.node import Node, gradient
@@ -139,7 +140,7 @@ class Cluster:
         for node in self.nodes.values():
             node.alive = False
         self.nodes, self.workers, self.withheld = {}, workers, 0
-        for rank in range(workers):
+        for rank in range(workers + server_nodes(self.course.mesh)):
             self.replace(Member(rank, incarnation))
 
     def replace(self, member):

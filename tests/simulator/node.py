@@ -3,7 +3,9 @@
 from collections import deque
 
 from ps import messages as m
+from ps.mesh import lead, stride
 from ps.server.machine import Server
+from ps.server.stale import StaleServer
 
 
 def gradient(epoch, row):
@@ -26,7 +28,7 @@ class Sums:
         for shard, found in gradients.items():
             self.masters[shard] += found.values or 0
 
-    def weights(self, shard):
+    def weights(self, shard, ahead=None):
         return self.masters[shard]
 
 
@@ -36,12 +38,14 @@ class Node:
         self.member = member
         self.rank = member.rank
         self.rows = range(self.rank, cluster.rows, workers) if self.rank < workers else None
+        self.lead = lead(cluster.course.mesh)
         self.alive = True
+        self.step = 0
         self.generation = 0
         self.shelf = {}
         self.orders = deque()
         self.script = None
-        self.report(m.Hello(*member, f"host-{self.rank // 4}", str(self.rank), pid=0))
+        self.report(m.Hello(*member, f"host-{self.rank // 4}", str(self.rank)))
 
     def report(self, message, payload=b""):
         self.cluster.to_coordinator(self, message, payload)
@@ -51,7 +55,7 @@ class Node:
             case m.Welcome():
                 census = m.Census(rows=len(self.rows or ()))
                 self.cluster.clock.after(
-                    self.cluster.random.uniform(0, 1), self.report, m.Loaded(census, "cpu")
+                    self.cluster.random.uniform(0, 1), self.report, m.Loaded(census)
                 )
             case m.Assign():
                 self.generation, self.plan = order.generation, order.plan
@@ -86,8 +90,9 @@ class Node:
                     self.carry_out(self.server.share())
                     yield from self.pull(order.step)
                 case m.Train():
-                    yield from self.train(order)
-                    answer = m.Trained(self.generation, m.Tally(self.tally), 0)
+                    yield from self.train(order) if self.rows is not None else ()
+                    yield from self.pull(order.base + order.stop)
+                    answer = m.Trained(self.generation, m.Tally(self.tally, 0, self.tally), 0)
                 case m.Snapshot():
                     self.snapshot(order)
                     answer = m.Copied(self.generation, 0)
@@ -103,30 +108,46 @@ class Node:
             part = self.shelf[order.snapshot, self.rank]
         masters, self.tally = part
         self.sums = Sums(dict(masters))
-        self.server = Server(self.plan, self.rank, order.step, self.cluster.clip_norm, self.sums)
-        self.steps = [-1] * len(self.plan.shards)
-        self.weights = [None] * len(self.plan.shards)
+        kind = Server if self.lead is None else StaleServer
+        self.server = kind(self.plan, self.rank, order.step, self.cluster.clip_norm, self.sums)
+        heard = masters if self.rows is None else range(len(self.plan.shards))
+        self.clocks = dict.fromkeys(heard, -1)
+        self.weights = {}
+        self.step = order.step
 
     def train(self, leg):
-        cluster = self.cluster
+        cluster, rows = self.cluster, []
         if leg.start == 0:
             self.tally = 0
         for step in range(leg.start, leg.stop):
-            assert len(set(self.weights)) == 1, "a step began on weights from different steps"
-            ready = cluster.clock.now + (seconds := cluster.random.uniform(0, 0.2))
+            self.check_lead()
+            ready = cluster.clock.now + (seconds := cluster.random.choice([0.02, 0.05, 0.5]))
             cluster.clock.after(seconds, self.wake)
             while cluster.clock.now < ready:
                 yield
-            rows = self.rows[step :: cluster.steps]
-            self.tally += len(rows)
-            values = sum(gradient(leg.epoch, row) for row in rows) if rows else None
-            for shard in range(len(self.plan.shards)):
-                push = m.Push(shard, leg.base + step, len(rows))
-                self.carry_out(self.server.receive(self.rank, push, values))
-            yield from self.pull(leg.base + step + 1)
+            rows += self.rows[step :: cluster.steps]
+            self.step += 1
+            last = step + 1 == leg.stop
+            if last or (step + 1) % stride(cluster.course.mesh) == 0:
+                values = sum(gradient(leg.epoch, row) for row in rows) if rows else None
+                for shard in range(len(self.plan.shards)):
+                    push = m.Push(shard, self.step - 1, len(rows), last=last)
+                    self.carry_out(self.server.receive(self.rank, push, values))
+                self.tally, rows = self.tally + len(rows), []
+                yield from self.pull(self.step - (self.lead or 0))
 
-    def pull(self, step):
-        while min(self.steps) < step:
+    def check_lead(self):
+        if self.lead is None:
+            assert len(set(self.weights.values())) == 1, "weights are from different steps"
+            return
+        peers = [self.cluster.nodes[member] for member in self.addresses[: self.plan.workers]]
+        if all(peer.generation == self.generation for peer in peers):
+            ahead = self.step - min(peer.step for peer in peers)
+            assert ahead <= self.lead, "a worker passed the staleness bound"
+            self.cluster.fired["at the bound"] += ahead == self.lead > 0
+
+    def pull(self, clock):
+        while min(self.clocks.values(), default=clock) < clock:
             yield
 
     def snapshot(self, order):
@@ -146,7 +167,7 @@ class Node:
                 if rank != self.rank:
                     self.send(rank, message, values)
                 else:
-                    self.steps[message.shard], self.weights[message.shard] = message.step, values
+                    self.clocks[message.shard], self.weights[message.shard] = message.clock, values
 
     def send(self, rank, message, values):
         self.cluster.to_peer(self, rank, message, values)

@@ -7,6 +7,16 @@ from ps.coordinator.world import Course, Pace
 from ps.plan.model import Layout, Parameter
 from tests.simulator.cluster import Cluster
 
+_MODES = [
+    {"mode": "sync"},
+    {"mode": "local_sgd", "local_steps": 3},
+    {"mode": "stale", "staleness": 2},
+    {"mode": "async"},
+]
+_FLAT = [{}, {"servers": 2}, {"topology": "star"}]
+PAIRS = [mode | shape for mode in _MODES for shape in _FLAT]
+PAIRS += [mode | {"topology": "tree", "fanout": 2} for mode in _MODES[:2]]
+
 
 def layout(*sizes):
     return Layout(tuple(Parameter(str(i), (n,), "float32", 4, True) for i, n in enumerate(sizes)))
@@ -21,6 +31,7 @@ def scenario(seed):
         replicas=dice.randint(1, 3),
         max_failures=100,
         start_timeout=10,
+        **dice.choice(PAIRS),
     )
     pace = Pace(leg=0.4, snapshot_gap=0.5, checkpoint_gap=2, share=dice.choice([0.05, 1]))
     shapes = layout(*(dice.randint(1, 100) for _ in range(dice.randint(1, 3))))

@@ -2,15 +2,18 @@ from collections import Counter
 
 import pytest
 
+from ps import Mesh
+from ps.coordinator.world import Course, Pace
+from tests.simulator.cluster import Cluster
 from tests.simulator.node import Node
-from tests.simulator.scenario import simulate
+from tests.simulator.scenario import layout, simulate
 
 
 def test_no_batch_is_lost_or_applied_twice_and_every_run_ends():
     fired = sum((simulate(seed).fired for seed in range(400)), Counter())
     faults = ["crash", "cut off", "broken link", "no slot", "driver restart"]
     ways_back = ["from a snapshot", "from a checkpoint", "with other workers"]
-    assert all(fired[kind] >= 10 for kind in faults + ways_back), fired
+    assert all(fired[kind] >= 10 for kind in [*faults, *ways_back, "at the bound"]), fired
 
 
 def test_a_seed_replays():
@@ -30,3 +33,25 @@ def test_it_would_notice_a_survivor_that_does_not_rewind(monkeypatch):
     with pytest.raises(AssertionError, match=r"different steps|applied twice"):
         for seed in range(50):
             simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("victims", "way_back"),
+    [(range(0, 1020, 5), "from a snapshot"), ([*range(203), 1024], "from a checkpoint")],
+    ids=["replicas survive", "a node and its replica"],
+)
+def test_2048_nodes_in_a_tree_lose_a_tenth(victims, way_back):
+    mesh = Mesh(workers=2048, topology="tree", max_failures=300)
+    course = Course(mesh, 2048, layout(1000), batch_size=2048, epochs=2, pace=Pace(credit=1e9))
+    cluster = Cluster(0, course, rows=2048)
+    while not (cluster.checkpoints and cluster.coordinator._ledger.committed):
+        cluster.clock.advance()
+    # A snapshot's keeper is half way round the ring, which is ordered by host.
+    ring = sorted(cluster.nodes.values(), key=lambda node: f"host-{node.rank // 4}")
+    for place in victims:
+        cluster.crash(ring[place])
+    history = cluster.run()
+    assert len(cluster.checkpoints[0][1].trees) == 8
+    assert cluster.fired["crash"] == 204
+    assert cluster.fired[way_back]
+    assert sum(record["recoveries"] for record in history) == 1

@@ -89,3 +89,17 @@ def test_sigterm_to_spark_submit_leaves_no_process(project):
         command.process.terminate()
         assert command.wait() != 0
         command.assert_nothing_left()
+
+
+def test_a_server_asks_for_no_gpu(project):
+    """One executor with two cores and one GPU can run both nodes only if the server takes none."""
+    script = project / "find-gpus"
+    script.write_text('#!/bin/sh\necho \'{"name": "gpu", "addresses": ["0"]}\'\n')
+    script.chmod(0o755)
+    options = ["--master", "local-cluster[1,2,1024]"]
+    for scope in ("worker", "executor", "task"):
+        options += ["--conf", f"spark.{scope}.resource.gpu.amount=1"]
+    options += ["--conf", f"spark.worker.resource.gpu.discoveryScript={script}"]
+    settings = ["mesh.workers=1", "mesh.servers=1", "mesh.start_timeout=60", "train.device=cpu"]
+    job = ["job.toml", *(f"--set={setting}" for setting in settings)]
+    assert "epoch 4/4" in run("psmesh", "train", *job, "--", *options, cwd=project).output

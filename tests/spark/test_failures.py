@@ -2,12 +2,13 @@
 
 import signal
 
+import psutil
 import pytest
 
 from ps import Mesh
 from spark_jobs import Trainer, load
 from tests.support.faults import Saboteur, adam, cosine, eventually, fragile, freeze, is_gone, kill
-from tests.support.mesh import assert_same_bits, classes
+from tests.support.mesh import assert_close, assert_same_bits, classes
 from tests.support.spark import LOCAL_CLUSTER, ROOT, frame, run
 
 pytestmark = pytest.mark.spark
@@ -89,3 +90,46 @@ def test_a_killed_executor_and_then_a_killed_driver(rows, tmp_path):
     second = run("spark-submit", "--master", "local[2]", job, "second", cwd=tmp_path, path=[ROOT])
     assert "resuming" in second.output
     assert_same_bits(load(tmp_path / "run/model", model=fragile).model, fit(rows, workers=2).model)
+
+
+FICKLE_SOURCE = """
+import os, random
+from pyspark.sql import SparkSession, functions as F
+from tests.spark.test_failures import *
+from tests.support.faults import kill_executor
+
+spark = SparkSession.builder.getOrCreate()
+noise = F.udf(lambda: random.random(), "double").asNondeterministic()
+rows = spark.range(200, numPartitions=4).select(
+    F.array_repeat(noise(), 12).alias("features"), (F.col("id") % 3).alias("label")
+)
+result = fit(rows, Saboteur(os.getcwd(), {18: kill_executor}, delay=0.01), workers=2)
+assert [record["rows"] for record in result.history] == [200] * 5
+"""
+
+
+def test_a_source_that_gives_other_rows_once_an_executor_is_killed(tmp_path):
+    (tmp_path / "job.py").write_text(FICKLE_SOURCE)
+    job = run("spark-submit", "--master", LOCAL_CLUSTER, "job.py", cwd=tmp_path, path=[ROOT])
+    assert len(Saboteur(tmp_path).struck()) == 1
+    assert "the source gave other rows" in job.output
+
+
+def test_a_star_has_its_server_on_the_driver(rows, undisturbed):
+    assert_close(fit(rows, mesh={"topology": "star"}).model, undisturbed)
+
+
+def test_a_lost_server_task(rows, tmp_path):
+    layer, killed = Saboteur(tmp_path), []
+
+    def kill_the_server(record):
+        if record["epoch"] == 2:
+            family = psutil.Process(min(layer.trained())).parent().children()
+            for process in (each for each in family if each.pid not in layer.trained()):
+                if any(c.status == "LISTEN" for c in process.net_connections()):
+                    killed.append(process.kill())
+
+    result = fit(rows, layer, mesh={"servers": 1}, callbacks=[kill_the_server])
+    assert (len(killed), len(layer.trained())) == (1, 3)
+    assert sum(record["recoveries"] for record in result.history) == 1
+    assert_same_bits(result.model, fit(rows, mesh={"servers": 1}).model)

@@ -105,7 +105,8 @@ def test_how_many_workers_start(spark, tmp_path, mesh, batch_size, workers):
 def test_two_fits_at_once(spark, workers):
     rows = frame(spark, classes())
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(lambda _: trainer(workers=workers, epochs=5).fit(rows), range(2))
+        trainers = [trainer(workers=workers, epochs=5) for _ in range(2)]
+        first, second = pool.map(lambda each: each.fit(rows), trainers)
     assert_same_bits(first.model, second.model)
 
 
@@ -195,3 +196,10 @@ def test_a_model_function_is_seeded(spark):
     first, second = (trainer(lambda: nn.Linear(12, 3)).fit(rows).model for _ in range(2))
     assert_same_bits(first, second)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_servers_need_slots_too(spark):
+    with pytest.raises(SettingsError, match="3 workers and 2 servers need 5 task slots"):
+        Trainer(model=mlp(), loss="mse", mesh=Mesh(workers=3, servers=2)).fit(
+            frame(spark, classes())
+        )

@@ -142,6 +142,10 @@ def plain(
     return model
 
 
+def recoveries(fitted):
+    return sum(record["recoveries"] for record in fitted.history)
+
+
 def assert_close(a, b, tolerance=2e-5):
     torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=tolerance, rtol=tolerance)
 

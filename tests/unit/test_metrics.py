@@ -56,3 +56,13 @@ def test_regression():
     }
     metrics = {"rmse": "rmse", "mae": "mae", "r": torchmetrics.PearsonCorrCoef()}
     assert merged("mse", metrics, output, label) == pytest.approx(expected, rel=1e-4)
+
+
+def test_logits_are_scored_as_probabilities():
+    output, label = torch.rand(200), torch.randint(2, (200,))  # they look like probabilities
+    expected = {
+        "mae": oracle.mean_absolute_error(output.sigmoid(), label).item(),
+        "binary_accuracy": label.double().mean().item(),
+    }
+    metrics = ["mae", torchmetrics.Accuracy("binary")]
+    assert merged("bce", metrics, output, label) == pytest.approx(expected, rel=1e-5)

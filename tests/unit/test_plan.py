@@ -1,9 +1,13 @@
 from collections import Counter
 
+import msgspec
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ps import Mesh
+from ps.plan.forecast import forecast
 from ps.plan.model import Layout, Parameter
 from ps.plan.placement import choose_keepers, make_plan
 from ps.worker.batches import Batches, steps_per_epoch
@@ -23,7 +27,7 @@ def layout_of(tensors):
 @given(st.lists(tensors, min_size=1, max_size=12), st.integers(1, 9))
 def test_every_element_has_one_owner(tensors, workers):
     layout = layout_of(tensors)
-    plan = make_plan(layout, workers)
+    plan = make_plan(layout, Mesh(), ["host"] * workers)
     for index, parameter in enumerate(layout.parameters):
         pieces = [p for shard in plan.shards for p in shard.pieces if p.parameter == index]
         assert [p.start for p in pieces] + [parameter.size] == [0] + [p.stop for p in pieces]
@@ -34,7 +38,7 @@ def test_every_element_has_one_owner(tensors, workers):
 
 @given(st.lists(st.integers(1, 3_000_000), min_size=1, max_size=12), st.integers(1, 9))
 def test_owners_get_equal_shares(sizes, workers):
-    plan = make_plan(layout_of((size, 4, True) for size in sizes), workers)
+    plan = make_plan(layout_of((size, 4, True) for size in sizes), Mesh(), ["host"] * workers)
     for rank in range(workers):
         assert sum(shard.size for _, shard in plan.owned(rank)) <= sum(sizes) / workers + 32
 
@@ -62,3 +66,34 @@ def test_batches_hold_every_row_once_and_are_even(rows, batch_size):
 def test_each_epoch_has_its_own_order():
     first, second = (Batches([100], 0, 100, seed=0, epoch=epoch).rows(0) for epoch in (1, 2))
     assert first.tolist() != second.tolist()
+
+
+@pytest.mark.parametrize(("n", "k"), [(4, 0), (4, 1), (4, 2), (4, 4), (16, 5)])
+def test_extra_servers_reach_the_best_possible_exchange(n, k):
+    layout, mesh = layout_of([(5_000_000, 4, True)]), Mesh(servers=k)
+    costs = forecast(make_plan(layout, mesh, ["host"] * n), mesh, layout.bytes, 0)
+    best = 2 * n * (n - 1) * layout.bytes / (n * n + k * n - 2 * k)
+    assert [cost.sent for cost in costs] == pytest.approx([best] * (n + k), rel=1e-3)
+
+
+@given(st.lists(st.sampled_from("abcde"), min_size=1, max_size=60), st.integers(2, 9))
+def test_a_tree_spans_the_workers_and_leaves_each_host_once(hosts, fanout):
+    plan = make_plan(layout_of([(1000, 4, True)]), Mesh(topology="tree", fanout=fanout), hosts)
+    assert {shard.owner for shard in plan.shards} == set(plan.trees)
+    for root in plan.trees:
+        reached = [root]
+        for rank in reached:
+            assert len(plan.children(root, rank)) <= fanout
+            reached += plan.children(root, rank)
+        assert sorted(reached) == list(range(len(hosts)))
+        leaving = [hosts[r] for r in reached[1:] if hosts[plan.parent(root, r)] != hosts[r]]
+        assert sorted(leaving) == sorted(set(hosts) - {hosts[root]})
+
+
+@pytest.mark.parametrize("topology", ["sharded", "star", "tree"])
+def test_a_plan_grows_no_faster_than_its_nodes(topology):
+    def size(workers):
+        plan = make_plan(layout_of([(10**6, 4, True)]), Mesh(topology=topology), ["h"] * workers)
+        return len(msgspec.msgpack.encode(plan))
+
+    assert size(2048) < 5 * size(512)

@@ -15,6 +15,9 @@ from spark_jobs import Trainer
 from tests.support.mesh import mlp
 
 OTHER = mlp()
+HOOKED = mlp()
+HOOKED[0].bias.register_hook(torch.neg)
+STEP_LR = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(OTHER.parameters()), 1)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,10 @@ OTHER = mlp()
         ({"optimizer": lambda m: torch.optim.SGD(OTHER.parameters())}, "not parameters of the"),
         ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, "LBFGS needs a closure"),
         ({"scheduler": lambda optimizer: None}, "scheduler could not be built"),
+        ({"scheduler": lambda optimizer, steps: STEP_LR}, "on the function's argument"),
+        ({"model": nn.Linear}, "the model could not be built"),
+        ({"model": HOOKED}, "0.bias has a gradient hook"),
+        ({"loss": "mse", "metrics": ["accuracy"]}, "accuracy needs classes"),
         ({"resume": "require"}, "needs a run_dir"),
         ({"mesh": {"workers": 2}}, "mesh must be a ps.Mesh"),
     ],
@@ -58,6 +65,15 @@ def test_trainer(settings, message):
         ({"topology": "ring"}, "unknown topology 'ring'"),
         ({"replicas": None}, "replicas must be a whole number"),
         ({"heartbeat_timeout": float("nan")}, "heartbeat_timeout must be a number above 0"),
+        ({"topology": "tree", "mode": "stale"}, "mode='stale' cannot run on topology='tree'"),
+        ({"topology": "tree", "mode": "async"}, "mode='async' cannot run on topology='tree'"),
+        ({"topology": "star", "servers": 1}, "servers belongs to topology='sharded'"),
+        ({"fanout": 8}, "fanout belongs to topology='tree'"),
+        ({"mode": "async", "staleness": 4}, "staleness belongs to mode='stale'"),
+        ({"outer_lr": 0.7}, "outer_lr belongs to mode='local_sgd'"),
+        ({"mode": "local_sgd", "outer_momentum": 1}, "below 1"),
+        ({"ports": 5000}, "ports must be a range"),
+        ({"ports": (70000, 70010)}, "ports must be a range"),
         ({"tls": True}, "tls takes the paths of PEM files"),
     ],
 )

@@ -1,0 +1,31 @@
+"""The server of the `star` topology, which runs on the driver."""
+
+import socket
+import threading
+from collections.abc import Callable
+
+from ps.coordinator.world import Member
+from ps.node.node import run_node
+from ps.node.ticket import Seat, Ticket
+
+
+class Hub:
+    """An ordinary node without a worker, on a thread. It ends when its link is closed."""
+
+    def __init__(self, failed: Callable[[Exception], None]) -> None:
+        self._failed = failed
+        self._threads: list[threading.Thread] = []
+
+    def start(self, ticket: Ticket, member: Member) -> None:
+        def run() -> None:
+            try:
+                run_node(ticket, Seat(*member, socket.gethostname(), "driver"), rows=None)
+            except Exception as error:
+                self._failed(error)
+
+        self._threads.append(threading.Thread(target=run, name="psmesh-hub", daemon=True))
+        self._threads[-1].start()
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.join()

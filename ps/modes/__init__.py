@@ -1,0 +1,1 @@
+"""Consistency modes. Each is a kind of worker, a kind of shards, and a kind of server."""

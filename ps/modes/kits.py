@@ -1,0 +1,27 @@
+"""What each mode is made of. Nothing else in a node asks which mode it runs."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ps.modes.local import LocalWorker, OuterShards
+from ps.modes.stale import LookaheadShards, StaleWorker
+from ps.server.machine import Server
+from ps.server.shards import Shards
+from ps.server.stale import StaleServer
+from ps.worker.worker import Worker
+
+
+class Kit(NamedTuple):
+    worker: type[Worker]
+    shards: type[Shards]
+    server: type[Server[Tensor]]
+    servers_clip: bool  # else each worker clips its own gradient
+
+
+KITS = {
+    "sync": Kit(Worker, Shards, Server, servers_clip=True),
+    "stale": Kit(StaleWorker, LookaheadShards, StaleServer, servers_clip=False),
+    "async": Kit(StaleWorker, LookaheadShards, StaleServer, servers_clip=False),
+    "local_sgd": Kit(LocalWorker, OuterShards, Server, servers_clip=False),
+}

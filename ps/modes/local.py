@@ -1,0 +1,84 @@
+"""`local_sgd`: workers train alone for a while, then push how far their weights have moved.
+
+Servers treat the mean change as a gradient for SGD with Nesterov momentum, as DiLoCo does.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ps.mesh import resolved, stride
+from ps.messages import Push, Train
+from ps.recipe import Recipe
+from ps.server.optimizers import Optimizers
+from ps.server.shards import Shards
+from ps.worker.worker import Worker
+
+
+class LocalWorker(Worker):
+    """Runs the user's optimizer itself. That optimizer's state is its own, and is never merged."""
+
+    def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
+        super()._restore(state, total_steps)
+        recipe = self._recipe
+        self._optimizers = Optimizers(self._model, recipe.optimizer, recipe.scheduler, total_steps)
+        self._optimizers.fuse()
+        self._optimizers.put_groups(state.get("groups", []))
+        self._named = [
+            (p.name, self._model.get_parameter(p.name)) for p in recipe.layout.parameters
+        ]
+        for name, parameter in self._named if "slots" in state else ():
+            self._optimizers.put_slots(name, parameter, state["slots"][name])
+        self._anchors: dict[int, Tensor] = {}  # each shard as last published
+        self._weight = 0.0
+        self._used: set[int] = set()
+
+    def state(self) -> dict[str, Any]:
+        slots = {name: self._optimizers.slots(parameter) for name, parameter in self._named}
+        return {**super().state(), "slots": slots, "groups": self._optimizers.groups()}
+
+    def observe(self, score: float) -> None:
+        self._optimizers.observe(score)
+
+    def _take(self, shard: int, weights: Tensor) -> None:
+        super()._take(shard, weights)
+        self._anchors[shard] = weights
+
+    def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
+        if weight:
+            self._replica.complete(loss, self._recipe.clip_norm)
+            self._optimizers.schedule(self.step)
+            self._optimizers.step(self._named)
+            self._weight += weight
+            self._used.update(i for i, (_, p) in enumerate(self._named) if p.grad is not None)
+        self.step += 1
+        done = self.step - leg.base
+        if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # an epoch ends a round too
+            self._push_changes()
+            self.pull(self.step)
+
+    def _push_changes(self) -> None:
+        for index, shard in enumerate(self._plan.shards):
+            change = None
+            if self._weight:
+                now = self._replica.read(index)
+                change = torch.sub(self._anchors[index].to(now.device), now, out=now)
+            unused = [
+                i for i, piece in enumerate(shard.pieces) if piece.parameter not in self._used
+            ]
+            self._servers.push(Push(index, self.step - 1, self._weight, tuple(unused)), change)
+        self._weight, self._used = 0.0, set()
+
+
+class OuterShards(Shards):
+    @staticmethod
+    def _make_optimizers(recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
+        rate, momentum = (resolved(recipe.mesh, name) for name in ("outer_lr", "outer_momentum"))
+
+        def outer(model: nn.Module) -> torch.optim.Optimizer:
+            trained = [model.get_parameter(p.name) for p in recipe.layout.parameters]
+            return torch.optim.SGD(trained, rate, momentum, nesterov=momentum > 0)
+
+        return Optimizers(model, outer, None, total_steps)

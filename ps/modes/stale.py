@@ -1,0 +1,50 @@
+"""`stale` and `async`: a worker goes on with the newest weights it has. See `StaleServer` too."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ps.mesh import lead
+from ps.messages import Gauge, Train
+from ps.server.machine import Gradient
+from ps.server.shards import Shards
+from ps.worker.worker import Worker
+
+_AGE_MEMORY = 0.9  # how slowly the mean age follows the latest
+
+
+class StaleWorker(Worker):
+    def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
+        self.gauges.setdefault("staleness", Gauge()).add(self.step - self._servers.clock)
+        last = self.step + 1 == leg.base + leg.stop
+        if self._recipe.clip_norm is not None:  # there is no whole gradient here, only pushes
+            self._replica.complete(loss, self._recipe.clip_norm)
+            loss = None
+        self._push_gradients(loss, weight, last=last)
+        self.step += 1
+        self.pull(self.step - (0 if last else lead(self._recipe.mesh) or 0))
+
+
+class LookaheadShards(Shards):
+    """Publishes the weights where momentum is about to carry them.
+
+    A gradient is some updates old when it is applied. Meanwhile the weights have moved by the last
+    update times β + β² + ..., so that is where workers should compute it.
+    """
+
+    _before: dict[int, Tensor]  # the weights before the latest update
+    _age = 0.0
+
+    def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
+        self._before = {shard: self._masters[shard].clone() for shard in gradients}
+        super().update(step, gradients, scale)
+
+    def weights(self, shard: int, ahead: float | None = None) -> Tensor:
+        """Always a copy, as the next update may come while this one is still being sent."""
+        master = self._masters[shard]
+        if ahead is None:
+            return master.clone()
+        self._age += (1 - _AGE_MEMORY) * (ahead - self._age)
+        beta = self.optimizers.momentum()
+        reach = beta * (1 - beta**self._age) / (1 - beta) if beta < 1 else self._age
+        return self._before.pop(shard).lerp_(master, 1 + reach)

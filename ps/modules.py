@@ -1,0 +1,69 @@
+"""Building and copying the user's model."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ps import checks
+from ps.errors import MeshError, SettingsError
+
+_SEEDING = threading.Lock()  # torch has one generator, and two fits may start at once
+
+
+def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
+    """A copy of `model` on the CPU, or what the function makes from `seed`."""
+    original = model
+    if callable(model) and not isinstance(model, nn.Module):
+        with _SEEDING, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(checks.whole("seed", seed, 0))
+            try:
+                original = model()
+            except MeshError:
+                raise
+            except Exception as error:
+                raise SettingsError(f"the model could not be built: {error!r}") from error
+    if not isinstance(original, nn.Module):
+        raise SettingsError(
+            f"model must be an nn.Module or a function that builds one, not {original!r}"
+        )
+    _check(original)
+    try:
+        built = copy.deepcopy(original)
+    except Exception as error:
+        raise SettingsError(
+            f"the model cannot be copied: {error}. If it uses torch.nn.utils.weight_norm or prune, "
+            "use torch.nn.utils.parametrizations instead"
+        ) from error
+    built.zero_grad()
+    return built.cpu()
+
+
+def _check(model: nn.Module) -> None:
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        raise SettingsError("a TorchScript module cannot be sent to executors: pass the plain one")
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise SettingsError("the model has lazy layers: run one batch through it first")
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise SettingsError(
+                f"{name} has a gradient hook, which torch drops from every copy: register it in "
+                "the model's first `forward`"
+            )
+
+
+def skeleton(model: nn.Module) -> nn.Module:
+    """A copy of `model` whose parameters are new objects over the same memory."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = twin = nn.Parameter(parameter.data, parameter.requires_grad)
+        twin.__dict__.update(parameter.__dict__)
+    return copy.deepcopy(model, memo)
+
+
+def dtype_of(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,0 +1,30 @@
+"""Finding this host's address on a chosen network."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from ps.errors import SettingsError
+
+
+def address_on(network: str) -> str:
+    """`network` is a CIDR or the name of an interface. IPv4 is preferred."""
+    found = [
+        (name, ipaddress.ip_address(entry.address))
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family and "%" not in entry.address  # not one scoped to its link
+    ]
+    try:
+        block = ipaddress.ip_network(network, strict=False)
+        matching = [address for _, address in found if address in block]
+    except ValueError:
+        matching = [address for name, address in found if name == network]
+    if not matching:
+        listed = ", ".join(f"{name} ({address})" for name, address in found)
+        raise SettingsError(
+            f"network={network!r} matches no address of {socket.gethostname()}, which has: {listed}"
+        )
+    return str(matching[0])

@@ -1,0 +1,159 @@
+"""`stale`, `async` and `local_sgd`, and every valid pair of mode and topology."""
+
+import copy
+import functools
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from ps import SettingsError
+from ps.processes import ProcessLauncher
+from ps.worker.batches import Batches
+from ps.worker.spool import spool_partition
+from tests.mesh.test_exactness import Wide, check, normalised
+from tests.simulator.scenario import PAIRS
+from tests.support.faults import Saboteur, adam, cosine, fragile
+from tests.support.mesh import (
+    EAGER,
+    Rows,
+    assert_close,
+    assert_same_bits,
+    classes,
+    mlp,
+    recoveries,
+    sgd,
+    train,
+)
+
+ROWS = Rows(classes(400), validation=classes(seed=1))
+
+
+@pytest.mark.parametrize("mesh", PAIRS, ids=lambda mesh: "-".join(map(str, mesh.values())))
+def test_every_pair_trains_and_survives_a_killed_node(mesh):
+    """The victim is a server where there are any. In the tree, it is an inner node."""
+    job = {"optimizer": adam, "scheduler": cosine, "metrics": ["accuracy"], "pace": EAGER}
+    run = functools.partial(train, fragile(), ROWS, 4, mesh=mesh, epochs=4, **job)
+    launcher = ProcessLauncher(ROWS, 4)
+
+    def strike(record):
+        if record["epoch"] == 2:
+            launcher.processes[4 if "servers" in mesh else 1].kill()
+
+    fitted = run(launcher=launcher, on_record=strike)
+    assert recoveries(fitted) == 1
+    assert [record["rows"] for record in fitted.history] == [400] * 4
+    assert fitted.history[-1]["val_accuracy"] > 0.75
+    if mesh["mode"] in ("sync", "local_sgd"):
+        assert_same_bits(fitted.model, run().model)
+
+
+@pytest.mark.parametrize("mesh", [{"staleness": 2}, {}, {"mode": "async"}], ids=["2", "4", "none"])
+def test_the_staleness_bound_is_reached_and_never_passed(tmp_path, mesh):
+    """One worker stalls in its 25th step, and notes how far the others have come meanwhile."""
+
+    def note_step(layer, inputs):
+        (tmp_path / f"begun-{layer.passes[True] + 1}").touch()
+
+    def stall():
+        time.sleep(1)
+        furthest = max(int(path.name[6:]) for path in tmp_path.glob("begun-*"))
+        (tmp_path / "furthest").write_text(str(furthest))
+
+    layer = Saboteur(tmp_path, {25: stall})
+    layer.register_forward_pre_hook(note_step)
+    mesh = {"mode": "stale", **mesh}
+    (record,) = train(fragile(layer), classes(1000), 3, batch_size=25, mesh=mesh).history
+    ahead = int((tmp_path / "furthest").read_text()) - 25
+    if mesh["mode"] == "async":
+        assert record["staleness_max"] >= ahead > 4
+    else:
+        assert record["staleness_max"] == ahead == mesh.get("staleness", 4)
+    assert 0 < record["staleness_mean"] < record["staleness_max"]
+    assert 0 < record["gradient_age_mean"] < record["gradient_age_max"]
+
+
+def test_no_staleness_is_plain_pytorch():
+    check(mlp(), classes(), 3, mesh={"mode": "stale", "staleness": 0}, scheduler=cosine, epochs=2)
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        {"mode": "stale", "staleness": 0},
+        {"mode": "local_sgd", "local_steps": 3, "outer_lr": 1, "outer_momentum": 0},
+    ],
+)
+def test_one_worker_that_clips_for_itself(mesh):
+    check(mlp(), classes(), 1, mesh=mesh, clip_norm=0.1)
+
+
+def test_with_plain_sgd_async_applies_each_gradient_once():
+    """The gradient does not depend on the weights, so no order of pushes can change the sum."""
+    model, rows = nn.Linear(12, 1), classes(240)
+    job = {"loss": lambda output, label: output.mean(), "batch_size": 24, "epochs": 2}
+    job["optimizer"] = lambda model: torch.optim.SGD(model.parameters(), lr=0.1)
+    assert_close(
+        train(model, rows, 4, mesh={"mode": "async"}, **job).model,
+        train(model, rows, 4, **job).model,
+    )
+
+
+def test_large_frames_without_lockstep():
+    job = {"optimizer": lambda model: torch.optim.Adam(model.parameters(), 1e-4), "epochs": 2}
+    first, second = train(Wide(), ROWS, 3, mesh={"mode": "async", "servers": 1}, **job).history
+    assert second["val_loss"] < first["val_loss"] < 1
+
+
+def test_an_undividable_optimizer_needs_lockstep():
+    with pytest.raises(SettingsError, match="mode='stale' updates shard by shard"):
+        train(mlp(), ROWS, optimizer=normalised, mesh={"mode": "stale"})
+
+
+def diloco(model, rows, workers, steps, rate, momentum, optimizer):
+    """Two epochs of 8 steps, in plain PyTorch. Every worker has as many rows."""
+    model = copy.deepcopy(model)
+    outer = torch.optim.SGD(model.parameters(), rate, momentum, nesterov=momentum > 0)
+    replicas = [copy.deepcopy(model) for _ in range(workers)]
+    inner = [optimizer(replica) for replica in replicas]
+    schedulers = [cosine(each, 16) for each in inner]
+    spools = [spool_partition(Rows(rows)(rank, workers)).training for rank in range(workers)]
+    for epoch, start in [(epoch, start) for epoch in (1, 2) for start in range(0, 8, steps)]:
+        for rank, replica in enumerate(replicas):
+            replica.load_state_dict(model.state_dict())
+            batches = Batches([len(s) for s in spools], rank, 30, 0, epoch)
+            for step in range(start, min(start + steps, 8)):
+                features, label = map(
+                    torch.from_numpy, spools[rank].take(batches.rows(step)).values()
+                )
+                replica.zero_grad()
+                nn.functional.cross_entropy(replica(features), label).backward()
+                inner[rank].step()
+                schedulers[rank].step()
+        for parameter, *moved in zip(*(m.parameters() for m in [model, *replicas]), strict=True):
+            parameter.grad = (parameter - torch.stack(moved).mean(0)).detach()
+        outer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "outer"),
+    [(adam, {}), (normalised, {}), (sgd, {"outer_lr": 1, "outer_momentum": 0})],
+    ids=["Adam", "an unknown optimizer", "averaging"],
+)
+def test_local_sgd_matches_plain_pytorch(optimizer, outer):
+    mesh = {"mode": "local_sgd", "local_steps": 3, **outer}
+    job = {"optimizer": optimizer, "scheduler": cosine, "batch_size": 30, "epochs": 2}
+    rates = outer.get("outer_lr", 0.7), outer.get("outer_momentum", 0.9)
+    expected = diloco(mlp(), classes(240), 3, 3, *rates, optimizer)
+    assert_close(train(mlp(), classes(240), 3, mesh=mesh, **job).model, expected)
+
+
+def test_local_sgd_resumes_but_not_as_another_mode(tmp_path):
+    run = functools.partial(train, fragile(), ROWS, optimizer=adam, mesh={"mode": "local_sgd"})
+    run(epochs=1, run_dir=tmp_path)
+    assert_same_bits(run(epochs=2, run_dir=tmp_path).model, run(epochs=2).model)
+    assert len(run(3, epochs=3, run_dir=tmp_path).history) == 3
+    with pytest.raises(SettingsError, match=r"another mode \(local_sgd, not sync\)"):
+        run(epochs=4, run_dir=tmp_path, mesh={})

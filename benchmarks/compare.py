@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Callable, Mapping
 from statistics import median
+from typing import SupportsFloat
 
 import torch
 
@@ -16,7 +17,7 @@ def arguments(doc: str, rounds: int) -> argparse.ArgumentParser:
 
 
 def compare(
-    title: str, unit: str, sides: Mapping[str, Callable[[], float]], rounds: int
+    title: str, unit: str, sides: Mapping[str, Callable[[], SupportsFloat]], rounds: int
 ) -> dict[str, float]:
     """A ratio is to the last side: the median over rounds, each compared within itself.
 
@@ -27,7 +28,7 @@ def compare(
     runs: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(rounds):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
-            runs[name].append(sides[name]())
+            runs[name].append(float(sides[name]()))
     medians = {name: median(values) for name, values in runs.items()}
     *_, reference = runs.values()
     for name, values in runs.items():

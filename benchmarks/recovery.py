@@ -1,5 +1,6 @@
 """What being ready for a failure costs, and what one failure costs beside TorchDistributor."""
 
+import importlib
 import logging
 import os
 import re
@@ -15,25 +16,25 @@ from benchmarks import distributor
 from benchmarks.compare import arguments, compare
 from benchmarks.distributor import BATCH_SIZE, LEARNING_RATE, SIZES, WORKERS
 from benchmarks.fresh import in_fresh_session
-from benchmarks.workload import Workload, run_psmesh
+from benchmarks.ours import NO_SAVES, run_psmesh
+from benchmarks.workload import Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
 from ps_models import MLP
 from spark_jobs import Trainer
 
 EPOCHS, STEPS = 3, 235
-NO_SAVES = Pace(share=0, credit=-1)
 
 
 def rate(work: Workload, pace: Pace) -> float:
     watch = run_psmesh(work, pace)
-    records, seconds = watch.records[1 : work.epochs], watch.times[work.epochs - 1] - watch.times[0]
+    records, seconds = watch.records[1:], watch.readings[-1].time - watch.readings[0].time
     if pace is not NO_SAVES:
         # Sending and writing overlap the steps, so only the rate shows the whole cost.
         paused = 1 - sum(record["seconds"] for record in records) / seconds
         saved = sum(bool(record["snapshot_bytes"]) for record in records)
         print(f"    saves in {saved} of {len(records)} epochs; between steps {paused:.1%}")
-    return work.rate(seconds)
+    return work.measure(watch.readings).rate
 
 
 class Killer:
@@ -118,4 +119,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    importlib.import_module("benchmarks.recovery").main()  # so that executors can find `Killer`

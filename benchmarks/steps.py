@@ -1,9 +1,15 @@
-"""Step rate beside DDP: 2 workers on loopback, with one thread and 128 rows each."""
+"""Step rate beside DDP: 2 workers on loopback, with one thread and 128 rows each.
+
+Our side shuffles, and takes snapshots and checkpoints, as a user's does.
+"""
 
 from functools import partial
 
 from benchmarks.compare import arguments, compare
-from benchmarks.workload import Workload, ddp_rate, psmesh_rate
+from benchmarks.ours import psmesh
+from benchmarks.peers import ddp, ddp_small_buckets, run_peer
+from benchmarks.workload import Workload
+from ps.coordinator.world import Pace
 from ps_models import MLP
 
 CASES = {(784, 256, 256, 10): 400, (784, 2048, 2048, 10): 30}  # widths, and steps an epoch
@@ -14,9 +20,9 @@ def main() -> None:
     for sizes, steps in CASES.items():
         work = Workload(partial(MLP, sizes), steps)
         sides = {
-            "psmesh": partial(psmesh_rate, work),
-            "DDP, buckets of 4 MB": partial(ddp_rate, work, 4),
-            "DDP": partial(ddp_rate, work),
+            "psmesh": partial(psmesh, work, Pace()),
+            "DDP, buckets of 4 MB": partial(run_peer, work, ddp_small_buckets),
+            "DDP": partial(run_peer, work, ddp),
         }
         compare(f"MLP {'-'.join(map(str, sizes))}", "steps/s", sides, rounds)
 

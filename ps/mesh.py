@@ -14,6 +14,7 @@ from ps.errors import SettingsError
 
 TOPOLOGIES = ("sharded", "star", "tree")
 MODES = ("sync", "stale", "async", "local_sgd")
+CODECS = ("none", "fp16", "bf16", "int8", "int4", "threshold")
 
 # Fields that mean something under one choice alone: the setting, that choice, and their default.
 _BELONGING: dict[str, tuple[str, str, float]] = {
@@ -23,7 +24,9 @@ _BELONGING: dict[str, tuple[str, str, float]] = {
     "local_steps": ("mode", "local_sgd", 50),
     "outer_lr": ("mode", "local_sgd", 0.7),
     "outer_momentum": ("mode", "local_sgd", 0.9),
+    "density": ("codec", "threshold", 0.002),
 }
+_WITH_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 _LEAST = {
     "workers": 1, "min_workers": 1, "servers": 0, "fanout": 2, "staleness": 0, "local_steps": 1,
     "replicas": 1, "max_failures": 0,
@@ -44,6 +47,8 @@ class Mesh:
     local_steps: int | None = None
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    codec: str = "none"
+    density: float | None = None
     replicas: int = 2
     max_failures: int = 10
     start_timeout: float = 300
@@ -73,10 +78,18 @@ class Mesh:
                 f"mode={self.mode!r} cannot run on topology='tree', whose inner nodes wait for "
                 "all their children: use 'sharded' or 'star'"
             )
+        if self.codec == "threshold" and self.mode != "local_sgd":
+            raise SettingsError(
+                f"codec='threshold' encodes updates, and mode={self.mode!r} sends gradients: set "
+                "mode='local_sgd'"
+            )
 
     def _check_values(self) -> None:
         checks.one_of("topology", self.topology, TOPOLOGIES)
         checks.one_of("mode", self.mode, MODES)
+        checks.one_of("codec", self.codec, CODECS)
+        if self.density is not None and checks.positive("density", self.density) > 1:
+            raise SettingsError(f"density is a share, and so at most 1, not {self.density!r}")
         checks.positive("start_timeout", self.start_timeout)
         checks.positive("heartbeat_timeout", self.heartbeat_timeout)
         for name, least in _LEAST.items():
@@ -99,8 +112,10 @@ class Mesh:
 
 
 def resolved(mesh: Mesh, name: str) -> Any:
-    """A field that belongs to one mode or topology: its value, its default, or None elsewhere."""
+    """A field that belongs to one choice: its value, its default, or None under any other."""
     setting, choice, default = _BELONGING[name]
+    if mesh.codec == "threshold":
+        default = _WITH_THRESHOLD.get(name, default)
     value = getattr(mesh, name)
     return default if value is None and getattr(mesh, setting) == choice else value
 

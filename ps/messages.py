@@ -159,6 +159,7 @@ class Trained(Done, frozen=True):
     tally: Tally
     bytes_sent: int
     gauges: dict[str, Gauge] = {}
+    busy: dict[str, float] = {}  # a worker's seconds by phase; for the rest of the leg it waited
 
 
 class Copied(Done, frozen=True):
@@ -222,6 +223,7 @@ class Publish(Message, frozen=True):
     version: int
     clock: int  # every worker has pushed for so many steps
     settled: bool = True  # else newer weights are sure to follow, and these may be dropped
+    whole: bool = False  # else, under a codec, the payload is what has changed
 
 
 class Part(Message, frozen=True):

@@ -56,6 +56,8 @@ class Recipe:
             self.layout = Layout(
                 tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
             )
+        if self.mesh.codec != "none" and any("complex" in p.dtype for p in self.layout.parameters):
+            raise SettingsError(f"codec={self.mesh.codec!r} cannot encode complex parameters")
         if self.layout.single_owner and lead(self.mesh) is not None:
             raise SettingsError(
                 f"mode={self.mesh.mode!r} updates shard by shard, but this optimizer may need all "
@@ -93,7 +95,7 @@ class Recipe:
             "seed": repr(self.seed),
             "clip_norm": repr(self.clip_norm),
             "mode": self.mesh.mode,
-            **{name: repr(resolved(self.mesh, name)) for name in _MODE_SETTINGS},
+            **{name: repr(float(resolved(self.mesh, name) or 0)) for name in _MODE_SETTINGS},
         }
 
     def optimizer_bytes(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from ps import messages as m
+from ps.coordinator.advice import advise
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster
 from ps.coordinator.rounds import Rounds, Script
@@ -25,6 +26,7 @@ class Chronicle:
 
     def __init__(self, history: Sequence[Record]) -> None:
         self.announced = len(history)
+        self.advised = False
         self.recoveries = Counter({record["epoch"]: record["recoveries"] for record in history})
 
     def counted(self, history: Sequence[Record]) -> tuple[Record, ...]:
@@ -105,18 +107,7 @@ class Epochs:
             m.Trained, m.Train(old.epoch, old.base, old.step, stop)
         )
         seconds = self._world.now() - began
-        sent = sum(trained.bytes_sent for trained, _ in answers)
-        gauges = dict(old.gauges)
-        for trained, _ in answers:
-            for name, gauge in trained.gauges.items():
-                gauges[name] = gauges.get(name, m.Gauge()) + gauge
-        self.progress = replace(
-            old,
-            gauges=gauges,
-            step=stop,
-            seconds=old.seconds + seconds,
-            bytes_sent=old.bytes_sent + sent,
-        )
+        self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
         fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         return answers
@@ -137,6 +128,8 @@ class Epochs:
             "steps": done.step,
             "loss": sum(tally.loss for tally in tallies) / weight,
             "seconds": done.seconds,
+            **{f"{phase}_seconds": spent for phase, spent in done.busy.items()},
+            "waiting_seconds": max(0.0, done.seconds - sum(done.busy.values())),
             "bytes_sent": done.bytes_sent,
             "snapshot_bytes": done.snapshot_bytes,
             "recoveries": self._chronicle.recoveries[done.epoch],
@@ -144,6 +137,10 @@ class Epochs:
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **{f"val_{name}": value for name, value in scores.items()},
         }
+        advice = advise(self._course.mesh, self._plan.workers, record, done.busiest)
+        if advice and not self._chronicle.advised:
+            self._chronicle.advised = True
+            self._world.notice(advice)
         if self._course.plateau:
             yield from self._rounds.ask(m.Done, m.Observe(record[self._course.plateau]))
         self.progress = Progress((*done.history, record))

@@ -31,7 +31,7 @@ class LocalWorker(Worker):
         ]
         for name, parameter in self._named if "slots" in state else ():
             self._optimizers.put_slots(name, parameter, state["slots"][name])
-        self._anchors: dict[int, Tensor] = {}  # each shard as last published
+        self._anchors: dict[int, Tensor] = {}  # each shard as this round began
         self._weight = 0.0
         self._used: set[int] = set()
 
@@ -43,6 +43,8 @@ class LocalWorker(Worker):
         self._optimizers.observe(score)
 
     def _take(self, shard: int, weights: Tensor) -> None:
+        if (unsent := self._servers.unsent(shard)) is not None:
+            weights = weights - unsent
         super()._take(shard, weights)
         self._anchors[shard] = weights
 
@@ -57,10 +59,11 @@ class LocalWorker(Worker):
         done = self.step - leg.base
         if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # an epoch ends a round too
             self._push_changes()
-            self.pull(self.step)
+            self._expect(self.step)
 
     def _push_changes(self) -> None:
-        for index, shard in enumerate(self._plan.shards):
+        coasts = resolved(self._recipe.mesh, "outer_momentum")  # else no change means no update
+        for index, shard in reversed(list(enumerate(self._plan.shards))):  # first layers first
             change = None
             if self._weight:
                 now = self._replica.read(index)
@@ -68,7 +71,8 @@ class LocalWorker(Worker):
             unused = [
                 i for i, piece in enumerate(shard.pieces) if piece.parameter not in self._used
             ]
-            self._servers.push(Push(index, self.step - 1, self._weight, tuple(unused)), change)
+            push = Push(index, self.step - 1, self._weight, tuple(unused if coasts else ()))
+            self._servers.push(push, change)
         self._weight, self._used = 0.0, set()
 
 

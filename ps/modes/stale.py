@@ -15,7 +15,7 @@ _AGE_MEMORY = 0.9  # how slowly the mean age follows the latest
 
 class StaleWorker(Worker):
     def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
-        self.gauges.setdefault("staleness", Gauge()).add(self.step - self._servers.clock)
+        self._gauges.setdefault("staleness", Gauge()).add(self.step - self._servers.clock)
         last = self.step + 1 == leg.base + leg.stop
         if self._recipe.clip_norm is not None:  # there is no whole gradient here, only pushes
             self._replica.complete(loss, self._recipe.clip_norm)

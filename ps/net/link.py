@@ -1,7 +1,10 @@
 """One connection. Any thread may send; the one that serves the network reads and closes."""
 
+import heapq
+import itertools
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections import deque
@@ -15,6 +18,7 @@ from ps.net.frames import Pool, Reader, frame, read_frames
 from ps.net.trust import handshake
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_FIRST = sys.maxsize  # nothing may pass the handshake, or what has waited for it
 _TLS_WRITE = 1 << 18  # a TLS write reports no progress until all of it is out
 
 
@@ -47,7 +51,9 @@ class Link:
         self.local_host: str = sock.getsockname()[0]
         self.remote_host: str = "" if dialled else sock.getpeername()[0]
         self._changed = changed  # asks the network to look at `ended` and `backlogged`
-        self._outbox: deque[memoryview] = deque()
+        self._outbox: deque[memoryview] = deque()  # what is left of the frame under way
+        self._queue: list[tuple[int, int, list[memoryview]]] = []  # a heap of those behind it
+        self._order = itertools.count()
         self._held: list[memoryview] = []  # frames that wait for the handshake
         self._negotiating = False  # TLS must hear from the other end before it can write
         self._low_water = 1
@@ -62,12 +68,15 @@ class Link:
     def backlogged(self) -> bool:
         return bool(self._outbox) and not self._negotiating
 
-    def send(self, message: Message, payload: Payload = b"") -> int:
-        """Write what the socket takes now and queue the rest. Returns the frame's size."""
+    def send(self, message: Message, payload: Payload = b"", urgency: int = 0) -> int:
+        """Write what the socket takes now and queue the rest. Returns the frame's size.
+
+        A frame passes any queued one of lower `urgency`.
+        """
         buffers = frame(message, payload)
         with self._lock:
             if self.trusted:
-                self._write(buffers)
+                self._write(buffers, urgency)
             else:
                 self._held += buffers
         return sum(map(len, buffers))
@@ -96,6 +105,8 @@ class Link:
                     self.spoke = time.monotonic()
                     if sent == len(head):
                         self._outbox.popleft()
+                        if self._queue and not self._outbox:
+                            self._outbox.extend(heapq.heappop(self._queue)[2])
                     else:
                         self._outbox[0] = head[sent:]
             except _WOULD_BLOCK as reason:
@@ -129,6 +140,7 @@ class Link:
             self.ended = self.ended or "closed by this end"
             self.socket.close()
             self._outbox.clear()
+            self._queue.clear()
         self._reader.close()
 
     def _wake_at(self, size: int) -> None:
@@ -145,12 +157,15 @@ class Link:
         # A header and its payload should wake the receiver once.
         return self.socket.send(data, _MORE if len(self._outbox) > 1 else 0)
 
-    def _write(self, buffers: list[memoryview]) -> None:
+    def _write(self, buffers: list[memoryview], urgency: int = 0) -> None:
         with self._lock:
             if self.ended is not None:
                 return
             was_idle = not self._outbox
-            self._outbox.extend(buffers)
+            if was_idle:
+                self._outbox.extend(buffers)
+            elif buffers:
+                heapq.heappush(self._queue, (-urgency, next(self._order), buffers))
             self.backlog += sum(map(len, buffers))
             self.flush()
             if was_idle and self._outbox:
@@ -158,11 +173,11 @@ class Link:
 
     def _read(self, secret: bytes, pool: Pool) -> Reader:
         yield from handshake(
-            secret, lambda data: self._write([memoryview(data)]), dialled=self.dialled
+            secret, lambda data: self._write([memoryview(data)], _FIRST), dialled=self.dialled
         )
         with self._lock:
             self.trusted = True
-            self._write(self._held)
+            self._write(self._held, _FIRST)
             self._held = []
         yield from read_frames(self._deliver, pool)
 

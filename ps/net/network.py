@@ -25,6 +25,7 @@ from ps.net.trust import Credentials
 HANDSHAKE_SECONDS = 5.0
 MAX_STRANGERS = 256  # accepted links still in their handshake; the oldest makes room
 _UNSERVED_SECONDS = 0.02
+_UNSENT_BYTES = 128 << 10  # in the kernel, where no urgent frame can pass them
 
 
 class Network:
@@ -147,6 +148,8 @@ class Network:
 
     def _adopt(self, sock: socket.socket, handler: Handler, *, dialled: bool) -> Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         link = Link(sock, handler, self._secret, self._pool, self._review_soon, dialled=dialled)
 
         def watch() -> None:

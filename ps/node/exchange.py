@@ -2,18 +2,28 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ps.codecs.streams import Streams
 from ps.messages import Gauge, Norm, Payload, Publish, Push
 from ps.modules import dtype_of
 from ps.node.monitor import Monitor
 from ps.node.peers import Peers
 from ps.plan.model import Plan
 from ps.server.machine import Send, Server
+
+
+class Readings(NamedTuple):
+    bytes_sent: int
+    gauges: dict[str, Gauge]
+    codec_seconds: float
+    idle_seconds: float
 
 
 class Exchange:
@@ -25,12 +35,14 @@ class Exchange:
         rank: int,
         generation: int,
         server: Server[Tensor],
+        streams: Streams,
         peers: Peers,
         monitor: Monitor,
     ) -> None:
         self._rank = rank
         self._generation = generation
         self._server = server
+        self._streams = streams
         self._peers = peers
         self._monitor = monitor
         self._lock = threading.Lock()
@@ -42,14 +54,17 @@ class Exchange:
         self._fresh: dict[int, tuple[int, Tensor]] = {}  # version and weights, not yet pulled
         self._pulled: dict[int, int] = {}  # versions
         self._bytes_sent = 0
+        self._serving = self._idle = 0.0  # seconds
         self.clock = -1
 
-    def take_readings(self) -> tuple[int, dict[str, Gauge]]:
-        """The bytes sent, and the server's gauges, since the last call."""
+    def take_readings(self) -> Readings:
+        """Those since the last call."""
         with self._lock:
-            readings = self._bytes_sent, self._server.gauges
-            self._bytes_sent, self._server.gauges = 0, {}
-        return readings
+            taken = Readings(
+                self._bytes_sent, self._server.gauges, self._streams.seconds, self._idle
+            )
+            self._bytes_sent, self._server.gauges, self._streams.seconds, self._idle = 0, {}, 0, 0
+        return taken
 
     def share(self) -> None:
         with self._lock:
@@ -58,14 +73,19 @@ class Exchange:
     def push(self, push: Push, gradient: Tensor | None) -> None:
         push = replace(push, version=self._pulled[push.shard])
         with self._lock:
+            if gradient is not None:
+                gradient = self._streams.push(push.shard, gradient, relayed=False)
             self._carry_out(self._server.receive(self._rank, push, gradient))
 
     def receive(self, sender: int, message: Push | Norm | Publish, payload: Payload) -> None:
-        values = None
+        began, values = time.perf_counter(), None
         if len(payload) and not isinstance(message, Norm):
-            values = torch.frombuffer(payload, dtype=self._dtypes[message.shard])
+            plain = not self._streams.coded or (isinstance(message, Publish) and message.whole)
+            dtype = self._dtypes[message.shard] if plain else torch.uint8
+            values = torch.frombuffer(payload, dtype=dtype)
         with self._lock:
             self._carry_out(self._server.receive(sender, message, values))
+        self._serving += time.perf_counter() - began
 
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         def complete() -> bool:
@@ -73,7 +93,9 @@ class Exchange:
 
         done = False
         while not done:
+            began = time.perf_counter() - self._serving
             self._monitor.wait(lambda: self._fresh or complete(), self._generation)
+            self._idle += max(0.0, time.perf_counter() - self._serving - began)
             with self._lock:
                 fresh, self._fresh = self._fresh, {}
                 done, self.clock = complete(), self._slowest()
@@ -81,23 +103,42 @@ class Exchange:
                 self._pulled[shard] = version
                 yield shard, weights
 
+    def unsent(self, shard: int) -> Tensor | None:
+        return self._streams.unsent(shard)
+
     def _slowest(self) -> int:
         return min(self._clocks.values(), default=sys.maxsize)
 
     def _carry_out(self, sends: list[Send[Tensor]]) -> None:
-        for to, message, values in sends:
-            others = [rank for rank in to if rank != self._rank]
-            payload = _raw(values) if others and values is not None else b""
-            droppable = isinstance(message, Publish) and not message.settled
-            for rank in others:
-                congested = droppable and self._peers.backlog(rank) > self._window
-                self._bytes_sent += self._peers.send(rank, message, b"" if congested else payload)
-            if len(others) < len(to):
-                assert isinstance(message, Publish)
-                if values is not None:
-                    self._fresh[message.shard] = message.version, values
-                self._clocks[message.shard] = message.clock
+        for to, message, values, computed in sends:
+            if isinstance(message, Publish):
+                self._publish([r for r in to if r != self._rank], message, values, computed)
+                continue
+            if computed and values is not None and isinstance(message, Push):
+                values = self._streams.push(message.shard, values, relayed=True)
+            self._send(to, message, values)
 
+    def _publish(self, to: list[int], news: Publish, values: Tensor | None, computed: bool) -> None:
+        """Hand weights down the tree, and then keep them for this node's worker."""
+        weights = None
+        if computed and values is not None:
+            values, weights = self._streams.publish(news.shard, values, news.whole)
+        if not news.settled and not self._streams.coded:  # a codec's stream can have no gaps
+            congested = [rank for rank in to if self._peers.backlog(rank) > self._window]
+            self._send(congested, news, None)
+            to = [rank for rank in to if rank not in congested]
+        self._send(to, news, values)
+        if values is not None:
+            if weights is None:
+                weights = self._streams.take(news.shard, values, news.whole)
+            self._fresh[news.shard] = news.version, weights
+        self._clocks[news.shard] = news.clock
 
-def _raw(values: Tensor) -> memoryview:
-    return values.cpu().view(torch.uint8).numpy().data
+    def _send(
+        self, to: Sequence[int], message: Push | Norm | Publish, values: Tensor | None
+    ) -> None:
+        payload = values.cpu().view(torch.uint8).numpy().data if to and values is not None else b""
+        # Later shards hold earlier layers, which the next forward pass needs first.
+        urgency = 0 if isinstance(message, Norm) else message.shard
+        for rank in to:
+            self._bytes_sent += self._peers.send(rank, message, payload, urgency=urgency)

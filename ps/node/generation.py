@@ -1,5 +1,6 @@
 """What a node does for each of the coordinator's orders, from one `Assign` to the next."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from dataclasses import dataclass, field
 import torch
 
 from ps import messages as m
+from ps.codecs.streams import open_streams
 from ps.errors import ProtocolError
+from ps.mesh import lead
 from ps.messages import Payload
 from ps.modes.kits import KITS
 from ps.net.addresses import address_on
@@ -45,6 +48,7 @@ class Generation:
         self.step = 0
         me = m.Peer(self.number, node.rank)
         self._peers = node.door.peers = Peers(node.network, me, self._from_peer, self._link_down)
+        node.network.never_rests = assign.plan.overlaps or lead(node.recipe.mesh) is not None
         network = node.recipe.mesh.network
         address = node.door.address(address_on(network) if network else assign.host)
         node.report(m.Assigned(self.number, address), b"")
@@ -64,9 +68,10 @@ class Generation:
                 self._catch_up(order.step)
                 self._exchange.take_readings()  # setting up is no part of any epoch
             case m.Train():
+                began = time.perf_counter()
                 buffers = worker.train(order) if worker else None
                 self._catch_up(order.base + order.stop)
-                answer = self._account()
+                answer = self._account(time.perf_counter() - began)
                 result = pack(buffers) if buffers else b""
             case m.Validate():
                 buffers = unpack(payload) if len(payload) else {}
@@ -87,12 +92,13 @@ class Generation:
             deque(self._exchange.pull(step), maxlen=0)
         self.step = step
 
-    def _account(self) -> m.Trained:
-        sent, gauges = self._exchange.take_readings()
+    def _account(self, seconds: float) -> m.Trained:
+        sent, gauges, codec, idle = self._exchange.take_readings()
         if not (worker := self._node.worker):
             return m.Trained(self.number, m.Tally(), sent, gauges)
-        gauges, worker.gauges = gauges | worker.gauges, {}
-        return m.Trained(self.number, worker.tally, sent, gauges)
+        own_gauges, data = worker.take_readings()
+        busy = {"data": data, "compute": max(0.0, seconds - idle - data - codec), "codec": codec}
+        return m.Trained(self.number, worker.tally, sent, gauges | own_gauges, busy)
 
     def _observe(self, score: float) -> None:
         self._shards.optimizers.observe(score)
@@ -114,10 +120,17 @@ class Generation:
             packed = node.shelf[snapshot, node.rank]
         part: Part = unpack(packed)
         recipe, kit = node.recipe, KITS[node.recipe.mesh.mode]
-        self._shards = kit.shards(recipe, plan, node.rank, node.device, order.total_steps, part)
+        self._streams = streams = open_streams(
+            recipe.mesh, plan.workers, node.device, part["streams"]
+        )
+        self._shards = kit.shards(
+            recipe, plan, node.rank, node.device, order.total_steps, part, streams
+        )
         clip_norm = recipe.clip_norm if kit.servers_clip else None
         server = kit.server(plan, node.rank, order.step, clip_norm, self._shards)
-        self._exchange = Exchange(plan, node.rank, self.number, server, self._peers, node.monitor)
+        self._exchange = Exchange(
+            plan, node.rank, self.number, server, streams, self._peers, node.monitor
+        )
         if node.worker:
             rows = self._assign.rows
             node.worker.join(plan, rows, self._exchange, part["worker"], order.total_steps)
@@ -133,6 +146,7 @@ class Generation:
             slices=self._shards.slices(self.step),
             groups=self._shards.optimizers.groups(),
             worker=node.worker.state() if node.worker else {},
+            streams=self._streams.state(),
         )
         label, packed = m.Part(order.snapshot, node.rank), pack(part)
         self._keep(label, packed)

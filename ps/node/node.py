@@ -8,7 +8,7 @@ import torch
 
 from ps import messages as m
 from ps.errors import ClusterError, describe
-from ps.mesh import lead, ports
+from ps.mesh import ports
 from ps.messages import Payload
 from ps.modes.kits import KITS
 from ps.net.link import Link
@@ -71,7 +71,6 @@ class _Node:
         device = choose_device(wanted, seat.gpu, seat.rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        network.never_rests = lead(recipe.mesh) is not None
         partition, worker = spool_partition(rows or (), seat.scratch), None
         if rows is not None:
             keep_freed_memory()

@@ -54,7 +54,9 @@ class Peers:
         self._open = True
         self.addresses: Mapping[int, Address] = {}
 
-    def send(self, rank: int, message: Message, payload: Payload, *, bulk: bool = False) -> int:
+    def send(
+        self, rank: int, message: Message, payload: Payload, *, bulk: bool = False, urgency: int = 0
+    ) -> int:
         link = self._outgoing.get((rank, bulk))
         if link is None:
             with self._lock:
@@ -62,7 +64,7 @@ class Peers:
                     return 0
                 link = self._outgoing.get((rank, bulk)) or self._dial(rank)
                 self._outgoing[rank, bulk] = link
-        return link.send(message, payload)
+        return link.send(message, payload, urgency)
 
     def backlog(self, rank: int | None = None) -> int:
         """The bytes of steps that are queued for one node, or the most for any."""

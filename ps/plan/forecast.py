@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ps.codecs.streams import make_codec
 from ps.mesh import Mesh, resolved, stride
 from ps.messages import Publish, Push
 from ps.net.frames import frame
@@ -26,17 +27,23 @@ class Cost:
 
 def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> list[Cost]:
     """By rank. `optimizer_bytes` is the state of the user's optimizer for the whole model."""
+    codec = make_codec(mesh, plan.workers)
     owned: Counter[int] = Counter()
-    frames: Counter[int] = Counter()
+    pushes: Counter[int] = Counter()  # by owner: the bytes of one frame for each of its shards
+    publishes: Counter[int] = Counter()
     for shard in plan.shards:
-        owned[shard.owner] += plan.bytes(shard)
-        frames[shard.owner] += 1
-    total = plan.layout.bytes
+        owned[shard.owner] += (size := plan.bytes(shard))
+        pushes[shard.owner] += _PUSH + (codec.packet_bytes(shard.size, False) if codec else size)
+        publishes[shard.owner] += _PUBLISH + (
+            codec.packet_bytes(shard.size, True) if codec else size
+        )
+    total, all_pushes, all_publishes = owned.total(), pushes.total(), publishes.total()
     local = resolved(mesh, "local_steps") is not None
     state = bool(resolved(mesh, "outer_momentum")) if local else optimizer_bytes / total
-    carried = optimizer_bytes if local else 0  # by each worker
+    carried = optimizer_bytes * local + total * bool(codec)  # by each worker; with the residual
+    per_owned = 1 + state + bool(codec)  # master weights, optimizer state, the published copy
 
-    parts = [owned[r] * (1 + state) + carried * (r < plan.workers) for r in range(plan.nodes)]
+    parts = [owned[r] * per_owned + carried * (r < plan.workers) for r in range(plan.nodes)]
     kept = list(parts)
     for rank, keepers in enumerate(choose_keepers([("", "")] * plan.nodes, mesh.replicas)):
         for keeper in keepers:
@@ -49,16 +56,16 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
             root: len(plan.children(root, rank)) for root in {*plan.trees, rank} if owned[root]
         }
         # A frame up each edge of each tree, and one down.
-        up, up_frames = (total - owned[rank], len(plan.shards) - frames[rank]) if works else (0, 0)
-        down = sum(count * owned[root] for root, count in below.items())
-        down_frames = sum(count * frames[root] for root, count in below.items())
-        sent = up + down + up_frames * _PUSH + down_frames * _PUBLISH
-        received = up + down + up_frames * _PUBLISH + down_frames * _PUSH
+        sent = works * (all_pushes - pushes[rank]) + sum(n * publishes[r] for r, n in below.items())
+        received = works * (all_publishes - publishes[rank])
+        received += sum(n * pushes[root] for root, n in below.items())
         memory = (
             model_bytes
-            + works * (total + carried)  # gradients
-            + (up + down)  # what has arrived and waits its turn
-            + owned[rank] * (2 + state)  # master weights, the mean gradient, optimizer state
+            + works * total  # gradients
+            + works * bool(codec) * (total - owned[rank])  # the others' weights, as published
+            + received  # what has arrived and waits its turn
+            + sum(owned[root] for root, n in below.items() if n or root == rank)  # means
+            + parts[rank]
             + 2 * kept[rank]  # the last snapshot, and the next
         )
         steps = stride(mesh)

@@ -84,6 +84,11 @@ class Plan(Struct, frozen=True):
     def nodes(self) -> int:
         return self.workers + self.servers
 
+    @property
+    def overlaps(self) -> bool:
+        """With one shard a node, there is too little to gain from exchanging during the passes."""
+        return len(self.shards) > self.nodes > 1
+
     def parent(self, owner: int, rank: int) -> int:
         return self.trees[owner].parents[rank] if owner in self.trees else owner
 

@@ -11,6 +11,8 @@ from ps.plan.trees import make_trees
 # Small enough that a shard's push overlaps the rest of backward and its update stays in cache,
 # large enough to hide the fixed cost of a frame and of an optimizer call.
 SHARD_BYTES = 2 << 20
+# A server with no worker can send only as fast as it finishes shards, so it gets many.
+_PIPELINE, _LEAST_SHARD_BYTES = 24, 64 << 10
 _ALIGNMENT = 16  # elements: one vector register
 
 
@@ -25,7 +27,9 @@ def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str]) -> Plan:
         shares = {workers if servers else 0: 1.0}
     else:
         shares = even_shares(workers, servers)
-    return Plan(layout, workers, cut_shards(layout, shares), servers, trees, shape_of(mesh))
+    return Plan(
+        layout, workers, cut_shards(layout, shares, servers > 0), servers, trees, shape_of(mesh)
+    )
 
 
 def shape_of(mesh: Mesh) -> str:
@@ -46,14 +50,17 @@ def even_shares(n: int, k: int) -> dict[int, float]:
     return dict.fromkeys(range(n), (n - k) / whole) | dict.fromkeys(servers, 2 * (n - 1) / whole)
 
 
-def cut_shards(layout: Layout, shares: Mapping[int, float]) -> tuple[Shard, ...]:
+def cut_shards(layout: Layout, shares: Mapping[int, float], pipelined: bool) -> tuple[Shard, ...]:
     """Deal the parameters out so that each owner gets about its share of the bytes.
 
     They are taken last first, the order in which backward finishes their gradients, and each
     shard goes to the owner that is furthest below its share.
     """
     total = layout.bytes
-    turns = math.ceil(max(shares.values()) * total / SHARD_BYTES)
+    most = max(shares.values()) * total
+    turns = math.ceil(most / SHARD_BYTES)
+    if pipelined:
+        turns = max(turns, min(_PIPELINE, int(most / _LEAST_SHARD_BYTES)))
     order = sorted(range(len(layout.parameters)), key=lambda i: (layout.parameters[i].dtype, -i))
     rest = [Piece(i, 0, layout.parameters[i].size) for i in reversed(order)]
     filled = [(0.0, owner) for owner in sorted(shares)]

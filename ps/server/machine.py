@@ -36,6 +36,7 @@ class Send(NamedTuple, Generic[T]):
     to: Sequence[int]
     message: Push | Norm | Publish
     values: T | None = None
+    computed: bool = False  # by this server, which is not just passing them on
 
 
 class Arithmetic(Protocol[T]):
@@ -68,7 +69,7 @@ class Server(Generic[T]):
         self._together = clip_norm is not None or plan.layout.single_owner
 
     def share(self) -> list[Send[T]]:
-        return [self._publish(shard) for shard in self._versions]
+        return [self._publish(shard, whole=True) for shard in self._versions]
 
     def receive(
         self, sender: int, message: Push | Norm | Publish, values: T | None
@@ -103,7 +104,9 @@ class Server(Generic[T]):
         mean = self._average(shard, [pushes[rank] for rank in sorted(pushes)])
         if owner != self._rank:
             onward = Push(shard, push.step, mean.weight, tuple(sorted(mean.unused)))
-            return [Send([self._plan.parent(owner, self._rank)], onward, mean.values)]
+            return [
+                Send([self._plan.parent(owner, self._rank)], onward, mean.values, computed=True)
+            ]
         self._averaged[shard] = mean
         if self._together and len(self._averaged) < len(self._versions):
             return []
@@ -139,6 +142,6 @@ class Server(Generic[T]):
         self._versions.update(dict.fromkeys(gradients, step + 1))
         return [self._publish(shard) for shard in gradients]
 
-    def _publish(self, shard: int) -> Send[T]:
-        message = Publish(shard, self._versions[shard], clock=self._versions[shard])
-        return Send(self._audience(shard), message, self._arithmetic.weights(shard))
+    def _publish(self, shard: int, whole: bool = False) -> Send[T]:
+        message = Publish(shard, self._versions[shard], clock=self._versions[shard], whole=whole)
+        return Send(self._audience(shard), message, self._arithmetic.weights(shard), computed=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ps.codecs.streams import Streams
 from ps.errors import TrainingError
 from ps.modules import dtype_of, skeleton
 from ps.plan.model import Plan
@@ -25,7 +26,9 @@ class Shards:
         device: torch.device,
         total_steps: int,
         part: Part,
+        streams: Streams,
     ) -> None:
+        self._streams = streams
         self._plan = plan
         self._device = device
         self._masters: dict[int, Tensor] = {}
@@ -85,16 +88,7 @@ class Shards:
     # The arithmetic that the server's machine asks for
 
     def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
-        """A running weighted mean: one pass for each part after the first, and none to divide."""
-        mean = self._mean(shard)
-        (first, total), *rest = parts
-        if not rest:
-            return mean.copy_(first)
-        so_far = first.to(self._device)
-        for values, weight in rest:
-            total += weight
-            so_far = torch.lerp(so_far, values.to(self._device), weight / total, out=mean)
-        return mean
+        return self._streams.average(parts, self._mean(shard))
 
     def squared_norm(self, values: Tensor) -> float:
         wide = torch.complex128 if values.is_complex() else torch.float64

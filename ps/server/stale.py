@@ -45,4 +45,4 @@ class StaleServer(Server[T]):
             return [self._publish(shard)]
         news = Publish(shard, version + 1, self._clocks[shard], settled=False)
         ahead = self._arithmetic.weights(shard, ahead=sum(ages) / len(ages))
-        return [Send(self._audience(shard), news, ahead)]
+        return [Send(self._audience(shard), news, ahead, computed=True)]

@@ -91,7 +91,7 @@ class Checkpoint:
         return tensors
 
     def state(self) -> State:
-        return State.join(self._parts(), self.manifest.plan.layout)
+        return State.join(self._parts(), self.manifest.plan)
 
     def _parts(self) -> Iterator[Any]:
         return (self._load(part_file(rank)) for rank in range(self.manifest.plan.nodes))

@@ -28,6 +28,7 @@ class Part(TypedDict):
     slices: list[Slice]
     groups: Groups
     worker: dict[str, Any]  # what the node's worker carries from step to step
+    streams: dict[str, Any]  # a codec's memory, by shard: it fits one plan alone
 
 
 @dataclass
@@ -36,23 +37,26 @@ class State:
     slots: dict[str, Slots] = field(default_factory=dict)
     groups: Groups = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)
+    streams: list[dict[str, Any]] = field(default_factory=list)  # by rank
+    plan: Plan | None = None  # that it was stored under
 
     @classmethod
     def initial(cls, model: nn.Module, layout: Layout) -> "State":
         return cls({p.name: model.get_parameter(p.name).detach() for p in layout.parameters})
 
     @classmethod
-    def join(cls, parts: Iterable[Part], layout: Layout) -> "State":
-        state = cls({})
+    def join(cls, parts: Iterable[Part], plan: Plan) -> "State":
+        state = cls({}, plan=plan)
         slices: defaultdict[str, list[Slice]] = defaultdict(list)
         for part in parts:
+            state.streams.append(part["streams"])
             for piece in part["slices"]:
                 slices[piece["name"]].append(piece)
             if part["worker"]:
                 state.workers.append(part["worker"])
             if part["slices"]:
                 state.groups = part["groups"]
-        for parameter in layout.parameters:
+        for parameter in plan.layout.parameters:
             pieces = sorted(slices.pop(parameter.name), key=lambda piece: piece["start"])
             state.weights[parameter.name] = _join([p["weights"] for p in pieces], parameter)
             state.slots[parameter.name] = [
@@ -77,7 +81,8 @@ class State:
         # The worker count changes only at an epoch's end, when any worker's state will do.
         works = self.workers and rank < plan.workers
         worker = self.workers[rank % len(self.workers)] if works else {}
-        return Part(slices=slices, groups=self.groups, worker=worker)
+        streams = self.streams[rank] if plan == self.plan else {}
+        return Part(slices=slices, groups=self.groups, worker=worker, streams=streams)
 
 
 def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:

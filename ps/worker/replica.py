@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ps.errors import SettingsError
 from ps.plan.model import Piece, Plan
+from ps.worker.arrivals import Arrivals
 
 Emit = Callable[[int, Tensor, tuple[int, ...]], None]  # shard, gradient, unused pieces
 
@@ -34,11 +35,11 @@ class Replica:
         self._emit: Emit | None = None
         self._missing: dict[int, int] = {}  # by unsent shard: pieces that still lack a gradient
         self._arrived: set[int] = set()
-        # With one shard an owner there is too little to gain from sending during backward.
-        overlaps = len(plan.shards) > plan.nodes > 1
+        shards = {parameter: self._shards_of[i] for i, parameter in enumerate(self.parameters)}
+        self.arrivals = Arrivals(shards, plan.overlaps)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(self.parameters if overlaps else [])
+            for index, parameter in enumerate(self.parameters if plan.overlaps else [])
         ]
 
     def close(self) -> None:

@@ -1,7 +1,9 @@
 """The training loop of one worker."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -31,6 +33,9 @@ class Servers(Protocol):
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         """Shards and their weights as they arrive, until every shard's clock has reached this."""
 
+    def unsent(self, shard: int) -> Tensor | None:
+        """What a codec has held back of this worker's pushes, if the worker is to keep that."""
+
     clock: int  # as of the last pull: every worker had pushed for so many steps
 
 
@@ -53,7 +58,8 @@ class Worker:
         self._buffers = Buffers(self._model)
         self._joined = self._graph_checked = False
         self.tally = Tally()
-        self.gauges: dict[str, Gauge] = {}
+        self._gauges: dict[str, Gauge] = {}
+        self._data_seconds = 0.0
         self.step = 0  # of the run: how many are done
 
     def join(
@@ -72,7 +78,7 @@ class Worker:
         self._rows = rows
         self._servers = servers
         self._batches: Batches | None = None
-        self.gauges = {}
+        self.take_readings()
         self._restore(state, total_steps)
 
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
@@ -82,13 +88,28 @@ class Worker:
     def state(self) -> dict[str, Any]:
         return {"buffers": self._buffers.changed(), "tally": msgspec.structs.astuple(self.tally)}
 
+    def take_readings(self) -> tuple[dict[str, Gauge], float]:
+        """The gauges, and the seconds spent fetching rows, since the last call."""
+        taken = self._gauges, self._data_seconds
+        self._gauges, self._data_seconds = {}, 0.0
+        return taken
+
     def observe(self, score: float) -> None:
         """An epoch's score, for a worker that runs a scheduler."""
 
     def pull(self, clock: float) -> None:
-        """Weights enter the model only here, and so never between a forward and its backward."""
-        for shard, weights in self._servers.pull(clock):
-            self._take(shard, weights)
+        self._expect(clock)
+        self._replica.arrivals.finish()
+
+    def _expect(self, clock: float) -> None:
+        """Weights enter the model only so: before their use, and never during backward."""
+
+        def incoming() -> Iterator[int]:
+            for shard, weights in self._servers.pull(clock):
+                self._take(shard, weights)
+                yield shard
+
+        self._replica.arrivals.expect(incoming())
 
     def _take(self, shard: int, weights: Tensor) -> None:
         self._replica.write(shard, weights)
@@ -134,7 +155,10 @@ class Worker:
         for micro_batch in self._split(rows):
             if loss is not None:
                 loss.backward()
-            output, label, row_weights = self._forward(self._partition.training.take(micro_batch))
+            began = time.perf_counter()
+            columns = self._partition.training.take(micro_batch)
+            self._data_seconds += time.perf_counter() - began
+            output, label, row_weights = replica.arrivals.run(partial(self._forward, columns))
             mean, weight = objective(output, objective.match(output, label), row_weights)
             if not weight:
                 loss = None
@@ -146,6 +170,7 @@ class Worker:
             total += weight
             factor = scale * weight / total
             loss = mean if factor == 1 else mean * factor
+        replica.arrivals.finish()
         old = self.tally
         self.tally = Tally(old.rows + len(rows), old.loss + summed, old.weight + total)
         return loss, total
@@ -166,7 +191,7 @@ class Worker:
         """Counts the step before any wait, so that the coordinator sees who is behind."""
         self._push_gradients(loss, weight)
         self.step += 1
-        self.pull(self.step)
+        self._expect(self.step)
 
     def _push_gradients(self, loss: Tensor | None, weight: float, last: bool = False) -> None:
         def push(shard: int, gradient: Tensor | None, unused: tuple[int, ...]) -> None:

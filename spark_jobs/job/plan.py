@@ -39,6 +39,7 @@ def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
     return {
         "topology": mesh.topology,
         "mode": mesh.mode,
+        "codec": mesh.codec,
         "workers": plan.workers,
         "parameter_bytes": plan.layout.bytes,
         "shards": len(plan.shards),
@@ -61,9 +62,10 @@ def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
 
 def draw_plan(plan: dict[str, Any]) -> Iterator[str]:
     steps = plan["steps_per_exchange"]
+    codec = "" if plan["codec"] == "none" else f", {plan['codec']} codec"
     yield (
-        f"{plan['topology']} topology, {plan['mode']} mode: {plan['workers']:,} workers train "
-        f"{_size(plan['parameter_bytes'])} of parameters in {plan['shards']:,} shards"
+        f"{plan['topology']} topology, {plan['mode']} mode{codec}: {plan['workers']:,} workers "
+        f"train {_size(plan['parameter_bytes'])} of parameters in {plan['shards']:,} shards"
     )
     yield ""
     yield from _cut(_draw_tree(plan) if plan["trees"] else _draw_flat(plan))

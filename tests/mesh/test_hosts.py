@@ -4,8 +4,11 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
+from torch import nn
 
 from ps import ClusterError, SettingsError
+from ps.coordinator.world import Pace
 from tests.support.faults import Saboteur, fragile, kill
 from tests.support.hosts import HostLauncher, network
 from tests.support.mesh import Rows, assert_same_bits, classes, train
@@ -14,9 +17,12 @@ ROWS = Rows(classes())
 
 
 @pytest.fixture
-def hosts():
-    with network(3) as made:
-        yield made
+def hosts(request):
+    try:
+        with network(3, megabits=getattr(request, "param", None)) as made:
+            yield made
+    except PermissionError as error:
+        pytest.skip(str(error))
 
 
 def train_on(driver, launcher, **settings):
@@ -60,7 +66,7 @@ def test_a_link_that_goes_silent_one_way_is_named_by_both_ends(hosts):
 
 def test_network_and_ports_choose_where_everything_listens(hosts):
     for i, host in enumerate(hosts):
-        host.ip(f"address add 10.88.0.{i + 1}/24 dev {f'nic{i - 1}' if i else 'bridge0'}")
+        host.ip(f"address add 10.88.0.{i + 1}/24 dev {host.interface}")
     launcher, seen = HostLauncher(ROWS, 2, hosts[0], hosts[1:]), []
 
     def look(record):
@@ -88,3 +94,33 @@ def test_a_network_that_a_node_is_not_on(hosts):
     launcher = HostLauncher(ROWS, 2, hosts[0], hosts[1:])
     with pytest.raises(SettingsError, match=r"network='bridge0' matches no address.*nic\d"):
         train_on(hosts[0], launcher, mesh={"network": "bridge0"})
+
+
+@pytest.mark.parametrize("codec", ["none", "int4"])
+def test_bytes_sent_agrees_with_the_interfaces(hosts, codec):
+    """They also count TCP's headers, acknowledgements, and reports to the driver."""
+    driver, *others = hosts
+    model, counted = nn.Sequential(nn.Linear(12, 30000), nn.Linear(30000, 3)), []
+    fitted = driver.call(
+        train,
+        model,
+        ROWS,
+        launcher=HostLauncher(ROWS, 2, driver, others),
+        mesh={"codec": codec},
+        epochs=3,
+        pace=Pace(share=0, credit=-1),
+        on_record=lambda record: counted.append(sum(host.bytes_sent() for host in others)),
+    )
+    assert 1 < (counted[1] - counted[0]) / fitted.history[1]["bytes_sent"] < 1.06
+
+
+@pytest.mark.parametrize("hosts", [10], indirect=True, ids=["10 Mbit"])
+def test_a_slow_link_gets_advice(hosts, caplog):
+    driver, *others = hosts
+    model = nn.Sequential(nn.Linear(12, 8000), nn.Linear(8000, 3))
+    job = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 1e-3)}
+    launcher = HostLauncher(ROWS, 2, driver, others)
+    (record,) = driver.call(train, model, ROWS, launcher=launcher, **job).history
+    phases = [record[f"{phase}_seconds"] for phase in ("data", "compute", "codec", "waiting")]
+    assert sum(phases) == pytest.approx(record["seconds"])
+    assert "waiting for the network: codec='int4'" in caplog.text

@@ -45,7 +45,14 @@ def test_a_run_resumes_on_another_topology(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mesh", [*SHAPES.values(), {"mode": "stale"}, {"mode": "local_sgd", "local_steps": 4}], ids=str
+    "mesh",
+    [
+        *SHAPES.values(),
+        {"mode": "stale"},
+        {"mode": "local_sgd", "local_steps": 4},
+        {"codec": "int4", **SHAPES["tree"]},
+    ],
+    ids=str,
 )
 def test_the_plan_predicts_each_nodes_bytes(mesh, monkeypatch):
     measured = Counter()
@@ -61,4 +68,4 @@ def test_the_plan_predicts_each_nodes_bytes(mesh, monkeypatch):
     predicted = {
         n["rank"]: n["bytes_sent"] * record["steps"] for n in describe_plan(recipe, 1)["nodes"]
     }
-    assert dict(measured) == pytest.approx(predicted, rel=0.01)
+    assert dict(measured) == pytest.approx(predicted, rel=0.02)

@@ -162,7 +162,7 @@ class Node:
         self.report(m.Held(self.generation, label.snapshot, label.owner))
 
     def carry_out(self, sends):
-        for to, message, values in sends:
+        for to, message, values, _ in sends:
             for rank in to:
                 if rank != self.rank:
                     self.send(rank, message, values)

@@ -7,8 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import pytest
+from pathlib import Path
 
 from ps.processes import ProcessLauncher
 
@@ -17,9 +16,21 @@ from ps.processes import ProcessLauncher
 class Host:
     namespace: str
     address: str
+    interface: str
 
     def ip(self, command):
         subprocess.run(["ip", "-n", self.namespace, *command.split()], check=True)
+
+    def limit(self, interface, megabits):
+        """A token bucket that holds a millisecond's worth, before a queue of 20."""
+        bucket = f"rate {megabits}mbit burst {max(megabits * 125, 4000)} latency 20ms"
+        command = f"tc -n {self.namespace} qdisc add dev {interface} root tbf {bucket}"
+        subprocess.run(command.split(), check=True)
+
+    def bytes_sent(self):
+        """By the interface's own counter."""
+        table = self.call(Path("/proc/thread-self/net/dev").read_text)
+        return int(table.split(f"{self.interface}:")[1].split()[8])
 
     def enter(self):
         """Move this thread, and those that it starts, onto the host."""
@@ -32,14 +43,15 @@ class Host:
 
 
 @contextmanager
-def network(count):
-    """The first host holds the bridge. Every interface has a different name."""
+def network(count, megabits=None):
+    """The first host holds the bridge. Each other's link carries `megabits` a second, each way."""
     tag = secrets.token_hex(3)
-    hosts = [Host(f"psmesh-{tag}-{i}", f"10.77.0.{i + 1}") for i in range(count)]
+    names = ["bridge0", *(f"nic{i}" for i in range(count - 1))]
+    hosts = [Host(f"psmesh-{tag}-{i}", f"10.77.0.{i + 1}", name) for i, name in enumerate(names)]
     try:
         for host in hosts:
             if os.system(f"ip netns add {host.namespace} 2>/dev/null"):
-                pytest.skip("needs the right to make network namespaces")
+                raise PermissionError("needs the right to make network namespaces")
             host.ip("link set lo up")
         hub, *others = hosts
         hub.ip("link add bridge0 up type bridge")
@@ -49,6 +61,9 @@ def network(count):
             hub.ip(f"link set port{i} master bridge0 up")
             host.ip(f"address add {host.address}/24 dev nic{i}")
             host.ip(f"link set nic{i} up")
+            if megabits:
+                host.limit(host.interface, megabits)
+                hub.limit(f"port{i}", megabits)
         yield hosts
     finally:
         for host in hosts:

@@ -1,0 +1,77 @@
+"""Modes under stalls, topologies on slow links, and the time to make a plan. Links need root."""
+
+import random
+import time
+from functools import partial
+
+import msgspec
+import torch
+
+from benchmarks.compare import arguments, compare
+from benchmarks.nets import LARGE_MLP
+from benchmarks.ours import psmesh
+from benchmarks.peers import all_reduce, ddp, run_peer
+from benchmarks.workload import Workload
+from ps import Mesh
+from ps.coordinator.world import Pace
+from ps.plan.placement import make_plan
+from ps.recipe import Recipe
+from ps.worker.losses import Objective
+from ps_models import MLP
+
+
+class Stalling(torch.nn.Linear):
+    """A step is a wait of 10 ms, and a random tenth of them stall for 100 ms more."""
+
+    def __init__(self) -> None:
+        super().__init__(784, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.01 + 0.1 * (random.SystemRandom().random() < 0.1))
+        return super().forward(x)
+
+
+def stalls(rounds: int) -> None:
+    work = Workload(Stalling, steps=150, workers=4, rows_each=8)
+    sides = {mode: partial(psmesh, work, Pace(), mode=mode) for mode in ("async", "stale", "sync")}
+    compare(
+        "4 workers that stall", "steps/s", sides | {"DDP": partial(run_peer, work, ddp)}, rounds
+    )
+
+
+def topologies(rounds: int) -> None:
+    """One row a worker, so a step is little but its exchange. The peer does no step at all."""
+    work = Workload(partial(MLP, (784, 1280, 10)), steps=2, workers=4, rows_each=1, megabits=100)
+    shapes = [
+        {"servers": 4},
+        {"servers": 2},
+        {},
+        {"topology": "tree", "fanout": 2},
+        {"topology": "star"},
+    ]
+    sides = {str(shape): partial(psmesh, work, **shape) for shape in shapes}
+    sides["gloo's all-reduce"] = partial(run_peer, work, all_reduce)
+    compare("4 workers exchange 4.1 MB at 100 Mbit/s", "a second", sides, rounds)
+
+
+def planning(rounds: int) -> None:
+    layout = Recipe(model=LARGE_MLP(), objective=Objective("mse")).layout
+    for topology in ("sharded", "tree"):
+        for workers in (512, 1024, 2048):
+            hosts, began = [f"host-{rank // 4}" for rank in range(workers)], time.perf_counter()
+            plan = make_plan(layout, Mesh(topology=topology), hosts)
+            seconds, size = time.perf_counter() - began, len(msgspec.msgpack.encode(plan))
+            print(f"  {workers} workers, {topology}: {seconds * 1e3:.0f} ms, {size:,} bytes")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (stalls, topologies, planning)}
+    parser = arguments(__doc__, rounds=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    for name in options.only:
+        parts[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()

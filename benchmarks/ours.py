@@ -1,0 +1,80 @@
+"""psmesh's side of a workload."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks.workload import Measured, Reading, Workload
+from ps import Mesh
+from ps.coordinator.world import Pace
+from ps.fit import fit
+from ps.processes import ProcessLauncher
+from ps.recipe import Recipe
+from ps.state.run import open_run
+from ps.worker.losses import Objective
+from ps.worker.spool import Chunk
+from tests.support.hosts import Host, HostLauncher
+
+NO_SAVES = Pace(share=0, credit=-1)
+
+
+class Enough(Exception):
+    pass
+
+
+@dataclass
+class Stopwatch:
+    """Ends the fit before its last checkpoint, which is outside the timed span."""
+
+    epochs: int
+    hosts: list[Host]
+    enough: Callable[[], bool]
+    readings: list[Reading] = field(default_factory=list)
+    records: list[dict] = field(default_factory=list)
+
+    def progress(self, step: int, total: int) -> None:
+        if self.enough():
+            raise Enough
+
+    def record(self, record: dict) -> None:
+        self.readings.append(Reading.of(self.hosts))
+        self.records.append(record)
+        if len(self.records) == self.epochs:
+            raise Enough
+
+
+def run_psmesh(
+    work: Workload, pace: Pace = NO_SAVES, enough: Callable[[], bool] = bool, **settings: object
+) -> Stopwatch:
+    recipe = Recipe(
+        model=work.build(),
+        objective=Objective("cross_entropy"),
+        optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-3),
+        batch_size=work.rows_each * work.workers,
+        epochs=work.epochs + 1,
+        mesh=Mesh(workers=work.workers, heartbeat_timeout=120, **settings),
+    )
+
+    def rows(rank: int, workers: int):
+        yield Chunk(work.rows(rank))
+
+    def run(launcher: ProcessLauncher) -> None:
+        with tempfile.TemporaryDirectory() as folder, open_run(folder, recipe.identity()) as run:
+            fit(recipe, launcher, run, watch, validates=False, pace=pace)
+
+    star = recipe.mesh.topology == "star"  # then the driver needs a link like any other
+    with work.hosts(work.workers + (recipe.mesh.servers or star)) as hosts, suppress(Enough):
+        watch = Stopwatch(work.epochs, hosts[1:], enough)
+        if hosts:
+            driver = hosts[-1 if star else 0]
+            driver.call(run, HostLauncher(rows, work.workers, driver, hosts[1:]))
+        else:
+            run(ProcessLauncher(rows, work.workers))
+    return watch
+
+
+def psmesh(work: Workload, pace: Pace = NO_SAVES, **settings: object) -> Measured:
+    return work.measure(run_psmesh(work, pace, **settings).readings)

@@ -1,0 +1,117 @@
+"""The peers' side of a workload: torch.distributed on gloo, with fused Adam and bucket views.
+
+Their batches lie ready in memory, and they save nothing.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import PostLocalSGDOptimizer
+
+from benchmarks.workload import Measured, Reading, Workload
+from ps.node.memory import keep_freed_memory
+
+Step = Callable[[torch.Tensor, torch.Tensor], object]
+Peer = Callable[[nn.Module], Step]
+
+
+def _adam(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+
+
+def alone(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Step:
+    """The ceiling: the same workers, with no exchange."""
+    optimizer = optimizer or _adam(model)
+
+    def step(features: torch.Tensor, label: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(features), label).backward()
+        optimizer.step()
+
+    return step
+
+
+def ddp(model: nn.Module, bucket_mb: float | None = None, hook: tuple = ()) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb, forward_sync_buffers=False
+    )
+    if hook:
+        wrapped.register_comm_hook(*hook)
+    return alone(wrapped)
+
+
+def ddp_fp16(model: nn.Module) -> Step:
+    return ddp(model, 4, (None, default_hooks.fp16_compress_hook))
+
+
+def power_sgd(model: nn.Module, rank: int = 1) -> Step:
+    """One bucket: with several, this hook's all-reduces start in any order, and gloo aborts."""
+    state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
+    return ddp(model, 1000, (state, powerSGD_hook.powerSGD_hook))
+
+
+def post_local_sgd(model: nn.Module) -> Step:
+    """Averages every 50 steps. With one worker a host, it needs no DDP wrapper."""
+    return alone(model, PostLocalSGDOptimizer(_adam(model), PeriodicModelAverager(50)))
+
+
+def all_reduce(model: nn.Module) -> Step:
+    """The exchange alone."""
+    flat = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
+    return lambda *_: dist.all_reduce(flat)
+
+
+ddp_small_buckets = partial(ddp, bucket_mb=4)
+
+
+def run_peer(work: Workload, peer: Peer, enough: Callable[[], bool] = bool) -> Measured | None:
+    """None if there was `enough` before the end."""
+    context = multiprocessing.get_context("forkserver")
+    results = context.SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder, work.hosts(work.workers) as hosts:
+        processes = [
+            context.Process(target=_worker, args=(work, peer, rank, hosts[1:], folder, results))
+            for rank in range(work.workers)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            while results.empty() and not enough():
+                if any(process.exitcode for process in processes):
+                    raise RuntimeError("a peer's worker failed")
+                time.sleep(0.2)
+        finally:
+            for process in processes:
+                process.kill()  # tearing gloo down now and then deadlocks
+                process.join()
+    return None if results.empty() else work.measure(results.get())
+
+
+def _worker(work: Workload, peer: Peer, rank: int, hosts: list, folder: str, results) -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()  # as our nodes do
+    if hosts:
+        hosts[rank].enter()
+    os.environ["GLOO_SOCKET_IFNAME"] = hosts[rank].interface if hosts else "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=work.workers)
+    step = peer(work.build())
+    columns = [torch.from_numpy(column) for column in work.rows(rank).values()]
+    batches = list(zip(*(column.split(work.rows_each) for column in columns), strict=True))
+    readings = []
+    for _ in range(work.epochs):
+        for batch in batches:
+            step(*batch)
+        dist.barrier()
+        readings.append(Reading.of([] if rank else hosts))
+    if rank == 0:
+        results.put(readings)
+    time.sleep(60)

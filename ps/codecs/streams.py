@@ -1,0 +1,128 @@
+"""What one node has sent and received through a codec. This state is part of every snapshot."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ps.codecs.codec import Codec
+from ps.codecs.halves import Halves
+from ps.codecs.integers import Integers
+from ps.codecs.threshold import Threshold
+from ps.mesh import Mesh, resolved
+
+T = TypeVar("T")
+
+_CODECS: dict[str, Callable[[Mesh, int], Codec]] = {
+    "fp16": lambda mesh, workers: Halves(torch.float16),
+    "bf16": lambda mesh, workers: Halves(torch.bfloat16),
+    "int8": lambda mesh, workers: Integers(8),
+    "int4": lambda mesh, workers: Integers(4),
+    "threshold": lambda mesh, workers: Threshold(resolved(mesh, "density"), workers),
+}
+
+
+def make_codec(mesh: Mesh, workers: int) -> Codec | None:
+    return None if mesh.codec == "none" else _CODECS[mesh.codec](mesh, workers)
+
+
+class Streams:
+    """With no codec, values go as they are."""
+
+    coded = False
+    seconds = 0.0  # spent on encoding and decoding
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def push(self, shard: int, values: Tensor, relayed: bool) -> Tensor:
+        """What to send for the worker's own values, or for a mean that is `relayed` up a tree."""
+        return values
+
+    def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
+        """A running weighted mean: one pass for each part after the first, and none to divide."""
+        (first, total), *rest = parts
+        if not rest:
+            return out.copy_(first)
+        so_far = first.to(self._device)
+        for values, weight in rest:
+            total += weight
+            so_far = torch.lerp(so_far, values.to(self._device), weight / total, out=out)
+        return out
+
+    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+        """What an owner is to send, and the weights that this gives every worker."""
+        return weights, weights
+
+    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
+        """The weights, from what another node has published."""
+        return values
+
+    def unsent(self, shard: int) -> Tensor | None:
+        """What a worker is to take off the published weights."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+
+class CodedStreams(Streams):
+    """Weights go `whole` once in a generation. From then on, every copy of them adds up the same
+    packets in the same order, and so holds the same bits."""
+
+    coded = True
+
+    def __init__(self, codec: Codec, device: torch.device, state: Mapping[str, Any]) -> None:
+        super().__init__(device)
+        self._codec = codec
+        self._taken: dict[int, Tensor] = {}
+        self._memories: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
+        for kind, tensors in state.items():
+            self._memories[kind] = {i: t.to(device, copy=True) for i, t in tensors.items()}
+        nothing = torch.zeros(1, device=device)  # so that no step waits for kernels to load
+        codec.decode(codec.encode(nothing, nothing, False), nothing, 1, True)
+
+    def push(self, shard: int, values: Tensor, relayed: bool) -> Tensor:
+        residuals = self._memories["relayed" if relayed else "pushed"]
+        if shard not in residuals:
+            residuals[shard] = torch.zeros_like(values)
+        return self._timed(self._codec.encode, values, residuals[shard], False)
+
+    def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
+        return self._timed(self._codec.average, parts, out)
+
+    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+        published = self._memories["published"]
+        if shard not in published:
+            published[shard] = weights.clone()
+        copy = published[shard]
+        return copy if whole else self._timed(self._codec.encode, weights, copy, True), copy
+
+    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
+        if whole:
+            self._taken[shard] = values.to(self._device, copy=True)
+        else:
+            self._timed(self._codec.decode, values, self._taken[shard], 1, True)
+        return self._taken[shard]
+
+    def unsent(self, shard: int) -> Tensor | None:
+        return self._memories["pushed"].get(shard) if self._codec.keeps_unsent else None
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._memories)
+
+    def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        began = time.perf_counter()
+        result = work(*arguments)
+        self.seconds += time.perf_counter() - began
+        return result
+
+
+def open_streams(
+    mesh: Mesh, workers: int, device: torch.device, state: Mapping[str, Any]
+) -> Streams:
+    codec = make_codec(mesh, workers)
+    return CodedStreams(codec, device, state) if codec else Streams(device)

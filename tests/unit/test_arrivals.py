@@ -1,0 +1,50 @@
+"""A forward pass waits for each parameter as late as it can, and no later."""
+
+import torch
+from torch import nn
+
+from ps.worker.arrivals import Arrivals
+
+
+class Unseen(torch.autograd.Function):
+    """Stands for a C++ extension."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        with torch._C.DisableTorchFunction():
+            return x * weight
+
+
+def run(forward, parameters):
+    """Weights arrive in order, and each pass's are its number. Returns the third pass's events."""
+    arrivals = Arrivals({parameter: [i] for i, parameter in enumerate(parameters)}, enabled=True)
+
+    def incoming(value):
+        for shard, parameter in enumerate(parameters):
+            parameter.detach().fill_(value)
+            events.append(shard)
+            yield shard
+
+    for value in (1, 2, 3):
+        events = []
+        arrivals.expect(incoming(value))
+        output = arrivals.run(lambda events=events: forward(events))
+    return output.item(), events
+
+
+def test_each_operation_waits_only_for_its_own():
+    a, b, c = (nn.Parameter(torch.zeros(1)) for _ in range(3))
+
+    def forward(events):
+        x = a * 1
+        events.append("a used")
+        x = torch.cat([x, b]).prod()
+        events.append("b used")
+        return torch.mul(x, other=c)
+
+    assert run(forward, [a, b, c]) == (27, [0, "a used", 1, "b used", 2])
+
+
+def test_a_parameter_whose_use_cannot_be_seen_is_waited_for_first():
+    a, b = (nn.Parameter(torch.zeros(1)) for _ in range(2))
+    assert run(lambda _: Unseen.apply(torch.ones(1), b) * a, [a, b])[0] == 9

@@ -34,7 +34,7 @@ def compare(
     for name, values in runs.items():
         ratio = median(ours / theirs for ours, theirs in zip(values, reference, strict=True))
         print(
-            f"  {name:<36} {medians[name]:9.2f} {unit}  ({min(values):.2f} to {max(values):.2f}, "
+            f"  {name:<36} {medians[name]:9.4g} {unit}  ({min(values):.4g} to {max(values):.4g}, "
             f"{rounds} runs)  {ratio:.2f}x",
             flush=True,
         )

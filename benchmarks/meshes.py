@@ -17,7 +17,6 @@ from ps.coordinator.world import Pace
 from ps.plan.placement import make_plan
 from ps.recipe import Recipe
 from ps.worker.losses import Objective
-from ps_models import MLP
 
 
 class Stalling(torch.nn.Linear):
@@ -41,17 +40,14 @@ def stalls(rounds: int) -> None:
 
 def topologies(rounds: int) -> None:
     """One row a worker, so a step is little but its exchange. The peer does no step at all."""
-    work = Workload(partial(MLP, (784, 1280, 10)), steps=2, workers=4, rows_each=1, megabits=100)
-    shapes = [
-        {"servers": 4},
-        {"servers": 2},
-        {},
-        {"topology": "tree", "fanout": 2},
-        {"topology": "star"},
-    ]
-    sides = {str(shape): partial(psmesh, work, **shape) for shape in shapes}
-    sides["gloo's all-reduce"] = partial(run_peer, work, all_reduce)
-    compare("4 workers exchange 4.1 MB at 100 Mbit/s", "a second", sides, rounds)
+    tree = {"topology": "tree", "fanout": 2}
+    shapes = [{"servers": 4}, {"servers": 2}, {}, tree, {"topology": "star"}]
+    for congestion, tried in ((None, shapes), ("reno", shapes[:1])):
+        work = Workload(LARGE_MLP, 2, 2, 4, rows_each=1, megabits=100, congestion=congestion)
+        sides = {str(shape): partial(psmesh, work, **shape) for shape in tried}
+        sides["gloo's all-reduce"] = partial(run_peer, work, all_reduce)
+        title = f"4 workers exchange 23 MB at 100 Mbit/s, TCP {congestion or 'as it is here'}"
+        compare(title, "a second", sides, rounds)
 
 
 def planning(rounds: int) -> None:

@@ -5,6 +5,7 @@ computes. Steps to the target are therefore counted on loopback, and divided by 
 was measured on each link.
 """
 
+import argparse
 import json
 import tempfile
 from functools import partial
@@ -92,13 +93,17 @@ def report(curves: dict[str, list[float]], cells: list[dict]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", nargs="+", type=int, choices=(2, 4), default=(2, 4))
+    options = parser.parse_args()
     curves = json.loads(CURVES.read_text()) if CURVES.exists() else {}
-    for net, workers, name in product(NETS, (2, 4), list(SIDES)[:-1]):
+    for net, workers, name in product(NETS, options.workers, list(SIDES)[:-1]):
         if (key := f"{net} {workers} {name}") not in curves:  # kept, as they take long
             curves[key] = curve(net, workers, name)
             CURVES.parent.mkdir(exist_ok=True)
             CURVES.write_text(json.dumps(curves))
-    report(curves, json.loads(RATES.read_text()))
+    cells = json.loads(RATES.read_text())
+    report(curves, [cell for cell in cells if cell["workers"] in options.workers])
 
 
 if __name__ == "__main__":

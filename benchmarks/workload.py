@@ -24,6 +24,7 @@ class Workload:
     workers: int = 2
     rows_each: int = 128
     megabits: int | None = None  # each process gets a host with such a link; else all use loopback
+    congestion: str | None = None  # TCP's algorithm on those hosts; else this machine's
     real: bool = False  # Fashion-MNIST; else random rows of its shape
 
     def build(self) -> nn.Module:
@@ -46,7 +47,7 @@ class Workload:
         if not self.megabits:
             yield []
             return
-        with network(1 + nodes, self.megabits) as made:
+        with network(1 + nodes, self.megabits, self.congestion) as made:
             yield made
 
     def measure(self, readings: list["Reading"]) -> "Measured":

@@ -37,9 +37,15 @@ class Codec(ABC):
         """Write `gain` times the packet's values to `out`, or `add` them to it."""
 
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
+        """Of packets, and perhaps of plain values that never left this node."""
         total = sum(weight for _, weight in parts)
-        for i, (packet, weight) in enumerate(parts):
-            self.decode(packet, out, gain=weight / total, add=i > 0)
+        for i, (part, weight) in enumerate(parts):
+            if part.dtype == torch.uint8:
+                self.decode(part, out, gain=weight / total, add=i > 0)
+            elif i:
+                out.add_(part, alpha=weight / total)
+            else:
+                torch.mul(part, weight / total, out=out)
         return out
 
     def _is_fusable(self, tensor: Tensor) -> bool:

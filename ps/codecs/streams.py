@@ -38,9 +38,13 @@ class Streams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def push(self, shard: int, values: Tensor, relayed: bool) -> Tensor:
-        """What to send for the worker's own values, or for a mean that is `relayed` up a tree."""
+    def push(self, shard: int, values: Tensor, leaves: bool) -> Tensor:
+        """What stands for the worker's values. Unless the push `leaves`, this node sums it."""
         return values
+
+    def relay(self, shard: int, mean: Tensor) -> Tensor:
+        """What an inner node of a tree is to send up."""
+        return mean
 
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
         """A running weighted mean: one pass for each part after the first, and none to divide."""
@@ -85,11 +89,13 @@ class CodedStreams(Streams):
         nothing = torch.zeros(1, device=device)  # so that no step waits for kernels to load
         codec.decode(codec.encode(nothing, nothing, False), nothing, 1, True)
 
-    def push(self, shard: int, values: Tensor, relayed: bool) -> Tensor:
-        residuals = self._memories["relayed" if relayed else "pushed"]
-        if shard not in residuals:
-            residuals[shard] = torch.zeros_like(values)
-        return self._timed(self._codec.encode, values, residuals[shard], False)
+    def push(self, shard: int, values: Tensor, leaves: bool) -> Tensor:
+        return (
+            self._encode("pushed", shard, values) if leaves or self._codec.keeps_unsent else values
+        )
+
+    def relay(self, shard: int, mean: Tensor) -> Tensor:
+        return self._encode("relayed", shard, mean)
 
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
         return self._timed(self._codec.average, parts, out)
@@ -113,6 +119,12 @@ class CodedStreams(Streams):
 
     def state(self) -> dict[str, Any]:
         return dict(self._memories)
+
+    def _encode(self, kind: str, shard: int, values: Tensor) -> Tensor:
+        residuals = self._memories[kind]
+        if shard not in residuals:
+            residuals[shard] = torch.zeros_like(values)
+        return self._timed(self._codec.encode, values, residuals[shard], False)
 
     def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
         began = time.perf_counter()

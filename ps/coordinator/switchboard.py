@@ -1,12 +1,12 @@
 """The coordinator's sockets: it turns what arrives on them into events."""
 
-import ipaddress
 import time
 from collections.abc import Callable
 
 from ps import messages as m
 from ps.coordinator.world import Event, Lost, Member, Received
 from ps.messages import Payload
+from ps.net.addresses import is_loopback
 from ps.net.link import Link
 
 
@@ -38,7 +38,7 @@ class Switchboard:
         """
         link = self._links.get(member)
         host = link.remote_host if link else ""
-        return self._outward_host if self._outward_host and _is_loopback(host) else host
+        return self._outward_host if self._outward_host and is_loopback(host) else host
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
         if isinstance(message, m.Hello):
@@ -46,7 +46,7 @@ class Switchboard:
             # A speculative twin is left waiting. Were it to finish, Spark would end the original.
             if self._links.setdefault(member, link) is link:
                 self._members[link] = member
-            if not _is_loopback(link.local_host):
+            if not is_loopback(link.local_host):
                 self._outward_host = link.local_host
         if isinstance(message, m.Part):
             self._store(message.snapshot, message.owner, payload)
@@ -57,7 +57,3 @@ class Switchboard:
         if member := self._members.pop(link, None):
             del self._links[member]
             self._post(Lost(member, reason))
-
-
-def _is_loopback(host: str) -> bool:
-    return bool(host) and ipaddress.ip_address(host).is_loopback

@@ -1,4 +1,4 @@
-"""Finding this host's address on a chosen network."""
+"""This host's addresses."""
 
 import ipaddress
 import socket
@@ -28,3 +28,7 @@ def address_on(network: str) -> str:
             f"network={network!r} matches no address of {socket.gethostname()}, which has: {listed}"
         )
     return str(matching[0])
+
+
+def is_loopback(address: str) -> bool:
+    return bool(address) and ipaddress.ip_address(address).is_loopback

@@ -18,6 +18,7 @@ from typing import Self
 
 from ps.errors import ClusterError, SettingsError
 from ps.messages import Address
+from ps.net.addresses import is_loopback
 from ps.net.frames import Pool
 from ps.net.link import Handler, Link
 from ps.net.trust import Credentials
@@ -148,9 +149,9 @@ class Network:
 
     def _adopt(self, sock: socket.socket, handler: Handler, *, dialled: bool) -> Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         link = Link(sock, handler, self._secret, self._pool, self._review_soon, dialled=dialled)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT") and not is_loopback(link.local_host):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
         def watch() -> None:
             self._links[link] = EVENT_READ

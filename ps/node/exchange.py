@@ -47,6 +47,7 @@ class Exchange:
         self._monitor = monitor
         self._lock = threading.Lock()
         self._dtypes = [dtype_of(plan.dtype(shard)) for shard in range(len(plan.shards))]
+        self._leaves = [s.owner != rank and not plan.children(s.owner, rank) for s in plan.shards]
         # When steps do not wait for the wire, this much may queue for a link before they do.
         self._window = 2 * plan.layout.bytes + (1 << 16)
         heard = range(len(plan.shards)) if rank < plan.workers else dict(plan.owned(rank))
@@ -74,7 +75,7 @@ class Exchange:
         push = replace(push, version=self._pulled[push.shard])
         with self._lock:
             if gradient is not None:
-                gradient = self._streams.push(push.shard, gradient, relayed=False)
+                gradient = self._streams.push(push.shard, gradient, self._leaves[push.shard])
             self._carry_out(self._server.receive(self._rank, push, gradient))
 
     def receive(self, sender: int, message: Push | Norm | Publish, payload: Payload) -> None:
@@ -115,7 +116,7 @@ class Exchange:
                 self._publish([r for r in to if r != self._rank], message, values, computed)
                 continue
             if computed and values is not None and isinstance(message, Push):
-                values = self._streams.push(message.shard, values, relayed=True)
+                values = self._streams.relay(message.shard, values)
             self._send(to, message, values)
 
     def _publish(self, to: list[int], news: Publish, values: Tensor | None, computed: bool) -> None:

@@ -40,7 +40,7 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
     total, all_pushes, all_publishes = owned.total(), pushes.total(), publishes.total()
     local = resolved(mesh, "local_steps") is not None
     state = bool(resolved(mesh, "outer_momentum")) if local else optimizer_bytes / total
-    carried = optimizer_bytes * local + total * bool(codec)  # by each worker; with the residual
+    carried = optimizer_bytes * local + total * bool(codec)  # by each worker, at most
     per_owned = 1 + state + bool(codec)  # master weights, optimizer state, the published copy
 
     parts = [owned[r] * per_owned + carried * (r < plan.workers) for r in range(plan.nodes)]

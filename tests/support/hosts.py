@@ -22,8 +22,8 @@ class Host:
         subprocess.run(["ip", "-n", self.namespace, *command.split()], check=True)
 
     def limit(self, interface, megabits):
-        """A token bucket that holds a millisecond's worth, before a queue of 20."""
-        bucket = f"rate {megabits}mbit burst {max(megabits * 125, 4000)} latency 20ms"
+        """With a smaller bucket, cutting up and timing packets takes much of the CPU."""
+        bucket = f"rate {megabits}mbit burst 128kb latency 20ms"
         command = f"tc -n {self.namespace} qdisc add dev {interface} root tbf {bucket}"
         subprocess.run(command.split(), check=True)
 
@@ -43,7 +43,7 @@ class Host:
 
 
 @contextmanager
-def network(count, megabits=None):
+def network(count, megabits=None, congestion=None):
     """The first host holds the bridge. Each other's link carries `megabits` a second, each way."""
     tag = secrets.token_hex(3)
     names = ["bridge0", *(f"nic{i}" for i in range(count - 1))]
@@ -53,6 +53,8 @@ def network(count, megabits=None):
             if os.system(f"ip netns add {host.namespace} 2>/dev/null"):
                 raise PermissionError("needs the right to make network namespaces")
             host.ip("link set lo up")
+            if congestion:
+                host.call(Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text, congestion)
         hub, *others = hosts
         hub.ip("link add bridge0 up type bridge")
         hub.ip(f"address add {hub.address}/24 dev bridge0")

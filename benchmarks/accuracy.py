@@ -30,14 +30,16 @@ class Fashion(Rows):
 
     def __call__(self, rank: int, workers: int):
         features, label = fashion_mnist.arrays("train")
-        yield from Rows({"features": features, "label": label})(rank, workers)
+        yield from Rows({"features": features, "label": label}, self.validation)(rank, workers)
 
 
-def trial(net, mesh: dict, seed: int) -> tuple[float, list[dict]]:
+def trial(net, mesh: dict, seed: int, validate: bool) -> tuple[float, list[dict]]:
     """The accuracy of the returned model, and the history."""
+    pixels, labels = map(torch.from_numpy, fashion_mnist.arrays("test"))
+    held = {"features": pixels[:1000].numpy(), "label": labels[:1000].numpy()}
     fitted = train(
         build_model(net, seed),
-        Fashion({}),
+        Fashion({}, held if validate else None),
         workers=4,
         mesh=mesh,
         optimizer=lambda model: torch.optim.Adam(model.parameters(), 2e-3),
@@ -48,7 +50,6 @@ def trial(net, mesh: dict, seed: int) -> tuple[float, list[dict]]:
         epochs=5,
         seed=seed,
     )
-    pixels, labels = map(torch.from_numpy, fashion_mnist.arrays("test"))
     with torch.no_grad():
         guesses = torch.cat([fitted.model(part).argmax(1) for part in pixels.split(500)])
     return 100 * float((guesses == labels).double().mean()), fitted.history
@@ -60,14 +61,19 @@ def main() -> None:
     parser.add_argument("--nets", nargs="+", choices=nets, default=list(nets))
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--validate", action="store_true", help="`threshold` then sends more")
     options = parser.parse_args()
     for net in options.nets:
-        first = None
+        # In fp32, each parameter goes from 3 workers to its owner, and back.
+        plain = 2 * 3 * sum(parameter.nbytes for parameter in nets[net]().parameters())
         for scheme in options.schemes:
-            trials = [trial(nets[net], SCHEMES[scheme], seed) for seed in range(options.seeds)]
+            trials = [
+                trial(nets[net], SCHEMES[scheme], seed, options.validate)
+                for seed in range(options.seeds)
+            ]
             scores, records = [s for s, _ in trials], [r for _, history in trials for r in history]
             sent = sum(record["bytes_sent"] for record in records)
-            first = first or sent
+            fewer = plain * sum(record["steps"] for record in records) / sent
             ages = [
                 f"{name} mean {mean(r[f'{name}_mean'] for r in records):.1f}, "
                 f"most {max(r[f'{name}_max'] for r in records)}"
@@ -76,7 +82,7 @@ def main() -> None:
             ]
             print(
                 f"{net:<12}{scheme:<16}{mean(scores):.2f}% ({min(scores):.2f} to {max(scores):.2f})"
-                f"  {first / sent:6.1f}x fewer bytes  {'; '.join(ages)}",
+                f"  {fewer:6.1f}x fewer bytes  {'; '.join(ages)}",
                 flush=True,
             )
 

@@ -49,6 +49,7 @@ class Mesh:
     outer_momentum: float | None = None
     codec: str = "none"
     density: float | None = None
+    overlap: bool = True
     replicas: int = 2
     max_failures: int = 10
     start_timeout: float = 300
@@ -88,6 +89,8 @@ class Mesh:
         checks.one_of("topology", self.topology, TOPOLOGIES)
         checks.one_of("mode", self.mode, MODES)
         checks.one_of("codec", self.codec, CODECS)
+        if not isinstance(self.overlap, bool):
+            raise SettingsError(f"overlap must be True or False, not {self.overlap!r}")
         if self.density is not None and checks.positive("density", self.density) > 1:
             raise SettingsError(f"density is a share, and so at most 1, not {self.density!r}")
         checks.positive("start_timeout", self.start_timeout)

@@ -120,6 +120,7 @@ class Train(Message, frozen=True):
     base: int
     start: int
     stop: int
+    scored: bool = False  # the weights that it ends with are to be validated, or returned
 
 
 class Validate(Message, frozen=True):
@@ -207,6 +208,7 @@ class Push(Message, frozen=True):
     unused: tuple[int, ...] = ()  # the pieces that got no gradient
     version: int = 0  # of the weights that it was computed on
     last: bool = False  # of its leg
+    whole: bool = False  # no codec has touched it, and none is to touch the weights that answer it
 
 
 class Norm(Message, frozen=True):

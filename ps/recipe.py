@@ -95,7 +95,7 @@ class Recipe:
             "seed": repr(self.seed),
             "clip_norm": repr(self.clip_norm),
             "mode": self.mesh.mode,
-            **{name: repr(float(resolved(self.mesh, name) or 0)) for name in _MODE_SETTINGS},
+            **{name: f"{resolved(self.mesh, name) or 0:g}" for name in _MODE_SETTINGS},
         }
 
     def optimizer_bytes(self) -> int:

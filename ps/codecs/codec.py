@@ -17,7 +17,6 @@ class Codec(ABC):
     """
 
     keeps_unsent = False  # a worker's weights keep the part of its change that it has yet to send
-    fused = True
 
     @abstractmethod
     def packet_bytes(self, count: int, difference: bool) -> int:
@@ -49,7 +48,7 @@ class Codec(ABC):
         return out
 
     def _is_fusable(self, tensor: Tensor) -> bool:
-        return self.fused and tensor.is_cpu and tensor.dtype == torch.float32
+        return tensor.is_cpu and tensor.dtype == torch.float32
 
 
 class Rounding(Codec):

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ps.codecs.codec import Rounding, kernels
 
-_BLOCK = 256
+BLOCK = 256
 
 
 class Integers(Rounding):
@@ -23,10 +23,10 @@ class Integers(Rounding):
         self._levels = 2 ** (bits - 1) - 1
 
     def packet_bytes(self, count: int, difference: bool) -> int:
-        return _blocks(count) * (2 + _BLOCK * self._bits // 8)
+        return _blocks(count) * (2 + BLOCK * self._bits // 8)
 
     def _quantise(self, values: Tensor) -> Tensor:
-        blocks = F.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+        blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
         top = blocks.abs().amax(1, keepdim=True)
         # Rounded down, so that the largest floats stay finite; and never too small to divide by.
         scales = ((top * (1 / self._levels)).view(torch.int32) & ~0xFFFF).clamp_(min=1 << 23)
@@ -62,7 +62,7 @@ class Integers(Rounding):
 
 
 def _blocks(count: int) -> int:
-    return math.ceil(count / _BLOCK)
+    return math.ceil(count / BLOCK)
 
 
 def _split(packet: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -13,10 +13,11 @@ from numba.extending import intrinsic
 from numpy import float32, int32
 from numpy.typing import NDArray
 
+from ps.codecs.integers import BLOCK
+
 F = TypeVar("F", bound=Callable[..., Any])
 Array = NDArray[Any]
 
-BLOCK = 256
 _HALF = BLOCK // 2
 _MAGNITUDE, _INFINITY, _NAN, _LEAST_NORMAL = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 0x00800000
 

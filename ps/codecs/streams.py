@@ -13,6 +13,7 @@ from ps.codecs.halves import Halves
 from ps.codecs.integers import Integers
 from ps.codecs.threshold import Threshold
 from ps.mesh import Mesh, resolved
+from ps.messages import Push
 
 T = TypeVar("T")
 
@@ -32,17 +33,17 @@ def make_codec(mesh: Mesh, workers: int) -> Codec | None:
 class Streams:
     """With no codec, values go as they are."""
 
-    coded = False
+    coded = keeps_unsent = False
     seconds = 0.0  # spent on encoding and decoding
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def push(self, shard: int, values: Tensor, leaves: bool) -> Tensor:
+    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
         """What stands for the worker's values. Unless the push `leaves`, this node sums it."""
         return values
 
-    def relay(self, shard: int, mean: Tensor) -> Tensor:
+    def relay(self, push: Push, mean: Tensor) -> Tensor:
         """What an inner node of a tree is to send up."""
         return mean
 
@@ -61,6 +62,10 @@ class Streams:
         """What an owner is to send, and the weights that this gives every worker."""
         return weights, weights
 
+    def published(self, shard: int, weights: Tensor) -> Tensor:
+        """What workers had of an owner's `weights` when the state was stored."""
+        return weights
+
     def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
         """The weights, from what another node has published."""
         return values
@@ -74,14 +79,15 @@ class Streams:
 
 
 class CodedStreams(Streams):
-    """Weights go `whole` once in a generation. From then on, every copy of them adds up the same
-    packets in the same order, and so holds the same bits."""
+    """Weights go `whole` when a generation starts. From then on, every copy of them adds up the
+    same packets in the same order, and so holds the same bits."""
 
     coded = True
 
     def __init__(self, codec: Codec, device: torch.device, state: Mapping[str, Any]) -> None:
         super().__init__(device)
         self._codec = codec
+        self.keeps_unsent = codec.keeps_unsent
         self._taken: dict[int, Tensor] = {}
         self._memories: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
         for kind, tensors in state.items():
@@ -89,23 +95,24 @@ class CodedStreams(Streams):
         nothing = torch.zeros(1, device=device)  # so that no step waits for kernels to load
         codec.decode(codec.encode(nothing, nothing, False), nothing, 1, True)
 
-    def push(self, shard: int, values: Tensor, leaves: bool) -> Tensor:
-        return (
-            self._encode("pushed", shard, values) if leaves or self._codec.keeps_unsent else values
-        )
+    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
+        return self._encode("pushed", push, values) if leaves or self.keeps_unsent else values
 
-    def relay(self, shard: int, mean: Tensor) -> Tensor:
-        return self._encode("relayed", shard, mean)
+    def relay(self, push: Push, mean: Tensor) -> Tensor:
+        return self._encode("relayed", push, mean)
 
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
         return self._timed(self._codec.average, parts, out)
 
     def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
-        published = self._memories["published"]
-        if shard not in published:
-            published[shard] = weights.clone()
-        copy = published[shard]
-        return copy if whole else self._timed(self._codec.encode, weights, copy, True), copy
+        copy = self.published(shard, weights)
+        if whole:
+            return copy.copy_(weights), copy
+        return self._timed(self._codec.encode, weights, copy, True), copy
+
+    def published(self, shard: int, weights: Tensor) -> Tensor:
+        copies = self._memories["published"]
+        return copies[shard] if shard in copies else copies.setdefault(shard, weights.clone())
 
     def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
         if whole:
@@ -115,16 +122,18 @@ class CodedStreams(Streams):
         return self._taken[shard]
 
     def unsent(self, shard: int) -> Tensor | None:
-        return self._memories["pushed"].get(shard) if self._codec.keeps_unsent else None
+        return self._memories["pushed"].get(shard) if self.keeps_unsent else None
 
     def state(self) -> dict[str, Any]:
         return dict(self._memories)
 
-    def _encode(self, kind: str, shard: int, values: Tensor) -> Tensor:
+    def _encode(self, kind: str, push: Push, values: Tensor) -> Tensor:
         residuals = self._memories[kind]
-        if shard not in residuals:
-            residuals[shard] = torch.zeros_like(values)
-        return self._timed(self._codec.encode, values, residuals[shard], False)
+        if push.whole:
+            return values + residuals.pop(push.shard, 0)
+        if push.shard not in residuals:
+            residuals[push.shard] = torch.zeros_like(values)
+        return self._timed(self._codec.encode, values, residuals[push.shard], False)
 
     def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
         began = time.perf_counter()

@@ -11,18 +11,19 @@ def advise(mesh: Mesh, workers: int, record: Record, busiest: float) -> str | No
     share = record["waiting_seconds"] / max(record["seconds"], 1e-9)
     if share <= 0.5 or record["seconds"] < 2:
         return None
-    size = record["bytes_sent"] / workers / record["steps"] * stride(mesh)
+    period = min(stride(mesh), record["steps"])
+    size = record["bytes_sent"] / workers / record["steps"] * period
+    cause = "the network"
     if busiest > 0.75 * record["seconds"]:
         cause, remedy = "the slowest of them", "look for a slow or overloaded executor"
+    elif size > _SMALL_BYTES and mesh.codec not in ("int4", "threshold"):
+        remedy = "codec='int4' sends an eighth of the bytes of fp32"
     elif mesh.topology == "star":
         cause, remedy = "the driver", "topology='sharded' spreads its load over all links"
-    elif size > _SMALL_BYTES and mesh.codec not in ("int4", "threshold"):
-        cause, remedy = "the network", "codec='int4' sends an eighth of the bytes of fp32"
     elif mesh.mode != "local_sgd":
-        cause, remedy = (
-            "the network",
-            "mode='local_sgd' or a larger batch_size exchanges less often",
-        )
+        remedy = "a new run with mode='local_sgd' or a larger batch_size exchanges less often"
+    elif period < record["steps"] and mesh.codec != "threshold":
+        remedy = f"a new run with local_steps above {period} exchanges less often"
     else:
-        cause, remedy = "the network", f"local_steps above {stride(mesh)} exchanges less often"
+        remedy = "fewer workers or a larger batch_size give each more to do"
     return f"workers spent {share:.0%} of epoch {record['epoch']} waiting for {cause}: {remedy}"

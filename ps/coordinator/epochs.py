@@ -102,9 +102,12 @@ class Epochs:
         old, began = self.progress, self._world.now()
         rounds = -(-self._leg // self._stride)  # a leg ends where nothing is left unexchanged
         stop = min(old.step + rounds * self._stride, self._steps)
+        scored = stop == self._steps and (
+            self._course.validates or old.epoch == self._course.epochs
+        )
         self._world.show(old.base + old.step, self.total_steps)
         answers = yield from self._rounds.ask(
-            m.Trained, m.Train(old.epoch, old.base, old.step, stop)
+            m.Trained, m.Train(old.epoch, old.base, old.step, stop, scored)
         )
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])

@@ -1,4 +1,4 @@
-"""What each mode is made of. Nothing else in a node asks which mode it runs."""
+"""What each mode is made of. A node builds its parts from here."""
 
 from typing import NamedTuple
 

@@ -58,10 +58,11 @@ class LocalWorker(Worker):
         self.step += 1
         done = self.step - leg.base
         if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # an epoch ends a round too
-            self._push_changes()
+            self._push_changes(whole=leg.scored and done == leg.stop and self._servers.keeps_unsent)
             self._expect(self.step)
 
-    def _push_changes(self) -> None:
+    def _push_changes(self, whole: bool) -> None:
+        """Sent `whole`, they leave every worker with the very weights that the servers have."""
         coasts = resolved(self._recipe.mesh, "outer_momentum")  # else no change means no update
         for index, shard in reversed(list(enumerate(self._plan.shards))):  # first layers first
             change = None
@@ -71,7 +72,9 @@ class LocalWorker(Worker):
             unused = [
                 i for i, piece in enumerate(shard.pieces) if piece.parameter not in self._used
             ]
-            push = Push(index, self.step - 1, self._weight, tuple(unused if coasts else ()))
+            push = Push(
+                index, self.step - 1, self._weight, tuple(unused if coasts else ()), whole=whole
+            )
             self._servers.push(push, change)
         self._weight, self._used = 0.0, set()
 

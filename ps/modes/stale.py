@@ -1,6 +1,7 @@
 """`stale` and `async`: a worker goes on with the newest weights it has. See `StaleServer` too."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -32,8 +33,10 @@ class LookaheadShards(Shards):
     update times β + β² + ..., so that is where workers should compute it.
     """
 
-    _before: dict[int, Tensor]  # the weights before the latest update
-    _age = 0.0
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._before: dict[int, Tensor] = {}  # the weights before the latest update
+        self._ages = dict.fromkeys(self._masters, 0.0)
 
     def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
         self._before = {shard: self._masters[shard].clone() for shard in gradients}
@@ -44,7 +47,7 @@ class LookaheadShards(Shards):
         master = self._masters[shard]
         if ahead is None:
             return master.clone()
-        self._age += (1 - _AGE_MEMORY) * (ahead - self._age)
+        age = self._ages[shard] = _AGE_MEMORY * self._ages[shard] + (1 - _AGE_MEMORY) * ahead
         beta = self.optimizers.momentum()
-        reach = beta * (1 - beta**self._age) / (1 - beta) if beta < 1 else self._age
+        reach = beta * (1 - beta**age) / (1 - beta) if beta < 1 else age
         return self._before.pop(shard).lerp_(master, 1 + reach)

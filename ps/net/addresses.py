@@ -20,7 +20,9 @@ def address_on(network: str) -> str:
     try:
         block = ipaddress.ip_network(network, strict=False)
         matching = [address for _, address in found if address in block]
-    except ValueError:
+    except ValueError as error:
+        if "/" in network:
+            raise SettingsError(f"network is not a valid CIDR: {error}") from None
         matching = [address for name, address in found if name == network]
     if not matching:
         listed = ", ".join(f"{name} ({address})" for name, address in found)

@@ -57,6 +57,7 @@ class Exchange:
         self._bytes_sent = 0
         self._serving = self._idle = 0.0  # seconds
         self.clock = -1
+        self.keeps_unsent = streams.keeps_unsent
 
     def take_readings(self) -> Readings:
         """Those since the last call."""
@@ -69,24 +70,26 @@ class Exchange:
 
     def share(self) -> None:
         with self._lock:
-            self._carry_out(self._server.share())
+            for to, news, weights, _ in self._server.share():
+                assert isinstance(news, Publish) and weights is not None
+                self._publish(to, news, self._streams.published(news.shard, weights), computed=True)
 
     def push(self, push: Push, gradient: Tensor | None) -> None:
         push = replace(push, version=self._pulled[push.shard])
         with self._lock:
             if gradient is not None:
-                gradient = self._streams.push(push.shard, gradient, self._leaves[push.shard])
+                gradient = self._streams.push(push, gradient, self._leaves[push.shard])
             self._carry_out(self._server.receive(self._rank, push, gradient))
 
     def receive(self, sender: int, message: Push | Norm | Publish, payload: Payload) -> None:
         began, values = time.perf_counter(), None
         if len(payload) and not isinstance(message, Norm):
-            plain = not self._streams.coded or (isinstance(message, Publish) and message.whole)
+            plain = message.whole or not self._streams.coded
             dtype = self._dtypes[message.shard] if plain else torch.uint8
             values = torch.frombuffer(payload, dtype=dtype)
         with self._lock:
             self._carry_out(self._server.receive(sender, message, values))
-        self._serving += time.perf_counter() - began
+            self._serving += time.perf_counter() - began
 
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         def complete() -> bool:
@@ -113,15 +116,17 @@ class Exchange:
     def _carry_out(self, sends: list[Send[Tensor]]) -> None:
         for to, message, values, computed in sends:
             if isinstance(message, Publish):
-                self._publish([r for r in to if r != self._rank], message, values, computed)
+                self._publish(to, message, values, computed)
                 continue
             if computed and values is not None and isinstance(message, Push):
-                values = self._streams.relay(message.shard, values)
+                values = self._streams.relay(message, values)
             self._send(to, message, values)
 
-    def _publish(self, to: list[int], news: Publish, values: Tensor | None, computed: bool) -> None:
+    def _publish(
+        self, to: Sequence[int], news: Publish, values: Tensor | None, computed: bool
+    ) -> None:
         """Hand weights down the tree, and then keep them for this node's worker."""
-        weights = None
+        to, weights = [rank for rank in to if rank != self._rank], None
         if computed and values is not None:
             values, weights = self._streams.publish(news.shard, values, news.whole)
         if not news.settled and not self._streams.coded:  # a codec's stream can have no gaps

@@ -17,7 +17,7 @@ def make_trees(hosts: Sequence[str], fanout: int, single: bool = False) -> dict[
     """
     ring = sorted(range(len(hosts)), key=lambda rank: (hosts[rank], rank))
     fanout = min(fanout, len(ring))
-    count = 1 if single else min(fanout, len(ring), _MOST_ROOTS)
+    count = 1 if single else min(fanout, _MOST_ROOTS)
     starts = [i * len(ring) // count for i in range(count)]
     return {ring[i]: _grow(ring[i:] + ring[:i], hosts, fanout) for i in starts}
 

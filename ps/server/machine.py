@@ -103,14 +103,18 @@ class Server(Generic[T]):
         del self._pushes[shard]
         mean = self._average(shard, [pushes[rank] for rank in sorted(pushes)])
         if owner != self._rank:
-            onward = Push(shard, push.step, mean.weight, tuple(sorted(mean.unused)))
+            onward = Push(
+                shard, push.step, mean.weight, tuple(sorted(mean.unused)), whole=push.whole
+            )
             return [
                 Send([self._plan.parent(owner, self._rank)], onward, mean.values, computed=True)
             ]
         self._averaged[shard] = mean
         if self._together and len(self._averaged) < len(self._versions):
             return []
-        return self._update(push.step, 1.0) if self._clip_norm is None else self._measure(push.step)
+        if self._clip_norm is None:
+            return self._update(push.step, 1.0, push.whole)
+        return self._measure(push.step)
 
     def _average(self, shard: int, gradients: list[Gradient[T]]) -> Gradient[T]:
         parts = [(g.values, g.weight) for g in gradients if g.values is not None]
@@ -136,11 +140,11 @@ class Server(Generic[T]):
         scale = min(self._clip_norm / (total + 1e-6), 1.0)  # as in torch's clip_grad_norm_
         return self._update(norm.step, scale)
 
-    def _update(self, step: int, scale: float) -> list[Send[T]]:
+    def _update(self, step: int, scale: float, whole: bool = False) -> list[Send[T]]:
         gradients, self._averaged = dict(sorted(self._averaged.items())), {}
         self._arithmetic.update(step, gradients, scale)
         self._versions.update(dict.fromkeys(gradients, step + 1))
-        return [self._publish(shard) for shard in gradients]
+        return [self._publish(shard, whole) for shard in gradients]
 
     def _publish(self, shard: int, whole: bool = False) -> Send[T]:
         message = Publish(shard, self._versions[shard], clock=self._versions[shard], whole=whole)

@@ -1,11 +1,12 @@
 """Letting a forward pass begin before all of its weights have come."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
@@ -14,16 +15,22 @@ T = TypeVar("T")
 class Arrivals(TorchFunctionMode):
     """Holds back each torch operation until the parameters that it is given have arrived.
 
-    It watches operations, not layers, as a model may use any parameter anywhere. Compiled code and
+    It watches operations, not layers, as a model may use any parameter anywhere, or a view of one.
     C++ extensions pass unseen, so it waits up front for each parameter that it has never seen used.
     """
 
-    def __init__(self, shards: Mapping[nn.Parameter, Sequence[int]], enabled: bool) -> None:
+    def __init__(
+        self, model: nn.Module, shards: Mapping[nn.Parameter, Sequence[int]], enabled: bool
+    ) -> None:
         """`shards` gives those that hold each parameter."""
         super().__init__()
         self._shards = {id(parameter): found for parameter, found in shards.items()}
+        self._stored: defaultdict[int, list[int]] = defaultdict(list)  # the same, by address
+        for parameter, found in shards.items():
+            self._stored[_address(parameter)] += found
         self._all = {shard for found in shards.values() for shard in found}
         self._unseen = set(self._shards)
+        self._attention = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
         self._enabled = enabled
         self._warm = False  # a pass has run, and has compiled whatever it is going to
         self._incoming: Iterator[int] = iter(())
@@ -35,7 +42,7 @@ class Arrivals(TorchFunctionMode):
 
     def run(self, forward: Callable[[], T]) -> T:
         """When it returns, all weights are in."""
-        if self._enabled and self._missing and self._warm and not _has_compiled():
+        if self._enabled and self._missing and self._warm and self._can_watch():
             self._wait_for(shard for key in self._unseen for shard in self._shards[key])
             with self:
                 result = forward()
@@ -61,11 +68,20 @@ class Arrivals(TorchFunctionMode):
             self._notice([args, list(kwargs.values())] if kwargs else args)
         return func(*args, **(kwargs or {}))
 
+    def _can_watch(self) -> bool:
+        """Compiled code is hidden. And attention in `eval()` takes another kernel when watched."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        compiled = dynamo and dynamo.counters.get("frames")
+        scripted = torch.jit._state._python_cu.get_functions()  # type: ignore[func-returns-value]
+        return not compiled and not scripted and all(layer.training for layer in self._attention)
+
     def _notice(self, arguments: Sequence[Any]) -> None:
         for argument in arguments:
             if (shards := self._shards.get(id(argument))) is not None:
                 self._unseen.discard(id(argument))
                 self._wait_for(shards)
+            elif isinstance(argument, Tensor) and self._missing:
+                self._wait_for(self._stored.get(_address(argument), ()))
             elif isinstance(argument, list | tuple):
                 self._notice(argument)
 
@@ -77,6 +93,8 @@ class Arrivals(TorchFunctionMode):
                     self._missing.discard(next(self._incoming))
 
 
-def _has_compiled() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("frames"))
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # sparse, or a wrapper: then it is no view of a parameter
+        return 0

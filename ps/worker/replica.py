@@ -15,7 +15,7 @@ Emit = Callable[[int, Tensor, tuple[int, ...]], None]  # shard, gradient, unused
 
 
 class Replica:
-    def __init__(self, model: nn.Module, plan: Plan, rank: int) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, rank: int, overlap: bool) -> None:
         self._plan = plan
         self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
         trained = set(self.parameters)
@@ -35,11 +35,12 @@ class Replica:
         self._emit: Emit | None = None
         self._missing: dict[int, int] = {}  # by unsent shard: pieces that still lack a gradient
         self._arrived: set[int] = set()
+        overlap = overlap and plan.overlaps
         shards = {parameter: self._shards_of[i] for i, parameter in enumerate(self.parameters)}
-        self.arrivals = Arrivals(shards, plan.overlaps)
+        self.arrivals = Arrivals(model, shards, overlap)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(self.parameters if plan.overlaps else [])
+            for index, parameter in enumerate(self.parameters if overlap else [])
         ]
 
     def close(self) -> None:

@@ -34,8 +34,9 @@ class Servers(Protocol):
         """Shards and their weights as they arrive, until every shard's clock has reached this."""
 
     def unsent(self, shard: int) -> Tensor | None:
-        """What a codec has held back of this worker's pushes, if the worker is to keep that."""
+        """What a codec has held back of this worker's pushes, if it `keeps_unsent`."""
 
+    keeps_unsent: bool
     clock: int  # as of the last pull: every worker had pushed for so many steps
 
 
@@ -72,7 +73,7 @@ class Worker:
     ) -> None:
         if self._joined:
             self._replica.close()
-        self._replica: Replica = Replica(self._model, plan, self._rank)
+        self._replica: Replica = Replica(self._model, plan, self._rank, self._recipe.mesh.overlap)
         self._joined = True
         self._plan = plan
         self._rows = rows

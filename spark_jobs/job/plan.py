@@ -9,6 +9,7 @@ from typing import Any
 from ps import SettingsError
 from ps.mesh import stride
 from ps.plan.forecast import forecast
+from ps.plan.model import Tree
 from ps.plan.placement import make_plan
 from ps.recipe import Recipe
 
@@ -18,10 +19,10 @@ _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 def parse_bandwidth(text: str) -> float:
     """Bytes a second."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:bit(?:/s)?|bps)", text.strip().lower())
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:bit(?:/s)?|(?-i:bps))", text.strip(), re.I)
     if not found or not float(found[1]):
         raise SettingsError(f"--bandwidth takes a rate such as 100Mbit or 10Gbit, not {text!r}")
-    return float(found[1]) * _PREFIXES[found[2]] / 8
+    return float(found[1]) * _PREFIXES[found[2].lower()] / 8
 
 
 def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
@@ -64,8 +65,9 @@ def draw_plan(plan: dict[str, Any]) -> Iterator[str]:
     steps = plan["steps_per_exchange"]
     codec = "" if plan["codec"] == "none" else f", {plan['codec']} codec"
     yield (
-        f"{plan['topology']} topology, {plan['mode']} mode{codec}: {plan['workers']:,} workers "
-        f"train {_size(plan['parameter_bytes'])} of parameters in {plan['shards']:,} shards"
+        f"{plan['topology']} topology, {plan['mode']} mode{codec}: "
+        f"{_count(plan['workers'], 'worker')}, "
+        f"{_size(plan['parameter_bytes'])} of parameters in {_count(plan['shards'], 'shard')}"
     )
     yield ""
     yield from _cut(_draw_tree(plan) if plan["trees"] else _draw_flat(plan))
@@ -77,6 +79,8 @@ def draw_plan(plan: dict[str, Any]) -> Iterator[str]:
         f"{plan['exchange_seconds'] * 1e3:,.1f} ms on links of {plan['bits_per_second'] / 1e6:,g} "
         "Mbit/s, one for each node."
     )
+    if steps > 1:
+        yield "An epoch's end brings an exchange too, so short epochs send more."
     yield "Memory leaves out activations, the rows on disk, and torch itself."
 
 
@@ -91,10 +95,7 @@ def _draw_flat(plan: dict[str, Any]) -> Iterator[str]:
 
 
 def _draw_tree(plan: dict[str, Any]) -> Iterator[str]:
-    parents = next(iter(plan["trees"].values()))
-    children: dict[int, list[int]] = {}
-    for rank, parent in enumerate(parents):
-        children.setdefault(parent, []).append(rank)
+    children = Tree(next(iter(plan["trees"].values()))).children
 
     def branch(rank: int, indent: str) -> Iterator[str]:
         below = children.get(rank, [])
@@ -138,6 +139,10 @@ def _cut(lines: Iterator[str]) -> list[str]:
         return every
     left_out = len(every) - _MOST_LINES - 1
     return [*every[:_MOST_LINES], f"... {left_out:,} more lines; --json has them all", every[-1]]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _size(count: float) -> str:

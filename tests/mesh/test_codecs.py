@@ -84,6 +84,15 @@ def test_a_checkpoint_holds_the_codecs_state(tmp_path, mesh):
     assert history[2]["val_loss"] < history[1]["val_loss"]
 
 
+@pytest.mark.parametrize("mesh", [{**THRESHOLD, "local_steps": 50}, THRESHOLD | TREE], ids=name)
+def test_validation_scores_the_model_that_threshold_returns(mesh):
+    fitted = train(mlp(), ROWS, 4, optimizer=adam, mesh=mesh, epochs=3)
+    features, label = map(torch.from_numpy, ROWS.validation.values())
+    loss = nn.functional.cross_entropy(fitted.model(features), label).item()
+    assert fitted.history[-1]["val_loss"] == pytest.approx(loss, rel=1e-5)
+    assert loss < 0.4
+
+
 def test_a_run_may_change_its_codec(tmp_path):
     for epochs, codec in enumerate(["fp16", "none", "int8"], 1):
         fitted = train(

@@ -1,6 +1,7 @@
 """Plain PyTorch is the oracle."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -284,6 +285,16 @@ class Wide(nn.Module):
 
 def test_pushes_that_overlap_backward():
     check(Wide(), classes(), micro_batch_size=9)
+
+
+def test_without_overlap_a_model_may_read_its_weights_unseen():
+    class Threaded(Wide):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                size = pool.submit(lambda: self.first.weight.detach().norm()).result()
+            return super().forward(x) / size
+
+    check(Threaded(reentrant=True), classes(), mesh={"overlap": False})
 
 
 def test_a_gradient_that_comes_twice_is_refused_rather_than_halved():

@@ -1,5 +1,6 @@
 """A forward pass waits for each parameter as late as it can, and no later."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,9 +16,10 @@ class Unseen(torch.autograd.Function):
             return x * weight
 
 
-def run(forward, parameters):
+def run(forward, parameters, model=None):
     """Weights arrive in order, and each pass's are its number. Returns the third pass's events."""
-    arrivals = Arrivals({parameter: [i] for i, parameter in enumerate(parameters)}, enabled=True)
+    shards = {parameter: [i] for i, parameter in enumerate(parameters)}
+    arrivals = Arrivals(model or nn.Identity(), shards, enabled=True)
 
     def incoming(value):
         for shard, parameter in enumerate(parameters):
@@ -30,6 +32,11 @@ def run(forward, parameters):
         arrivals.expect(incoming(value))
         output = arrivals.run(lambda events=events: forward(events))
     return output.item(), events
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    monkeypatch.setattr(torch.jit._state, "_python_cu", torch._C.CompilationUnit())
 
 
 def test_each_operation_waits_only_for_its_own():
@@ -48,3 +55,25 @@ def test_each_operation_waits_only_for_its_own():
 def test_a_parameter_whose_use_cannot_be_seen_is_waited_for_first():
     a, b = (nn.Parameter(torch.zeros(1)) for _ in range(2))
     assert run(lambda _: Unseen.apply(torch.ones(1), b) * a, [a, b])[0] == 9
+
+
+def test_a_view_that_the_model_has_kept():
+    a = nn.Parameter(torch.zeros(1))
+    view = a.detach().view(1, 1)
+    assert run(lambda _: view.clone() * a, [a])[0] == 9
+
+
+def test_a_scripted_function_before_a_visible_use():
+    a = nn.Parameter(torch.zeros(1))
+    torch.jit._state._python_cu.define("def copy(x):\n    return x.detach().clone()\n")
+    assert run(lambda _: torch.jit._state._python_cu.copy(a) * a, [a])[0] == 9
+
+
+def test_attention_in_eval_mode_is_never_watched():
+    a = nn.Parameter(torch.zeros(1))
+
+    def forward(_):
+        return a * torch.overrides.has_torch_function([a])
+
+    assert run(forward, [a], nn.MultiheadAttention(2, 1))[0] == 3
+    assert run(forward, [a], nn.MultiheadAttention(2, 1).eval())[0] == 0

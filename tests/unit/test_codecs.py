@@ -16,7 +16,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 def make(name, fused=True, **settings):
     codec = make_codec(Mesh(mode="local_sgd", codec=name, **settings), workers=1)
-    codec.fused = fused
+    if not fused:
+        codec._is_fusable = lambda tensor: False
     return codec
 
 

@@ -41,7 +41,9 @@ def measure(work: Workload, names: list[str], rounds: int, seconds: float) -> di
 
 def headline(rounds: int) -> None:
     """The large MLP at 1 Gbit/s, with longer runs."""
-    names = [name for name in SIDES if "local" not in name and name != "DDP"]
+    names = [
+        name for name in SIDES if "local" not in name and name not in ("DDP", "psmesh threshold")
+    ]
     measure(Workload(LARGE_MLP, 10, megabits=1000), [*names, "DDP"], rounds, seconds=2)
 
 
@@ -56,7 +58,7 @@ def snapshots(rounds: int) -> None:
 
     for megabits, epochs in ((1000, 8), (100, 24)):
         work = Workload(LARGE_MLP, 100, epochs, megabits=megabits)
-        ceiling = partial(SIDES["no exchange"].run, replace(work, epochs=6))
+        ceiling = partial(SIDES["no exchange"].run, replace(work, epochs=4))
         sides = {"psmesh local_sgd int4": partial(ours, work), "no exchange": ceiling}
         compare(f"With snapshots, {megabits} Mbit/s", "steps/s", sides, rounds)
 
@@ -67,7 +69,7 @@ def matrix(rounds: int) -> None:
     for net, workers, megabits in product(NETS, (2, 4), (1000, 100)):
         print(f"\n{net}", end="")
         work = Workload(NETS[net], 10, epochs=2, workers=workers, megabits=megabits)
-        rates = measure(work, list(SIDES), rounds, seconds=1.5)
+        rates = measure(work, list(SIDES), rounds, seconds=1.2)
         found.append({"net": net, "workers": workers, "megabits": megabits, "rates": rates})
     RATES.parent.mkdir(exist_ok=True)
     RATES.write_text(json.dumps(found))

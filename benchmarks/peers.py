@@ -53,9 +53,9 @@ def ddp_fp16(model: nn.Module) -> Step:
     return ddp(model, 4, (None, default_hooks.fp16_compress_hook))
 
 
-def power_sgd(model: nn.Module, rank: int = 1) -> Step:
-    """One bucket: with several, this hook's all-reduces start in any order, and gloo aborts."""
-    state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
+def power_sgd(model: nn.Module) -> Step:
+    """At rank 1, its fastest, and with one bucket, which makes the fewest all-reduces."""
+    state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
     return ddp(model, 1000, (state, powerSGD_hook.powerSGD_hook))
 
 

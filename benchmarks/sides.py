@@ -1,7 +1,6 @@
 """Every way of training that the benchmarks on shaped links compare."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from benchmarks import peers
@@ -28,8 +27,7 @@ SIDES = {
     "psmesh threshold": Side({"mode": "local_sgd", "codec": "threshold"}, 1 / 200),
     "DDP": Side(peers.ddp_small_buckets),
     "DDP fp16": Side(peers.ddp_fp16, 1 / 2),
-    "DDP PowerSGD rank 1": Side(peers.power_sgd, 1 / 200),
-    "DDP PowerSGD rank 4": Side(partial(peers.power_sgd, rank=4), 1 / 100),
+    "DDP PowerSGD": Side(peers.power_sgd, 1 / 200),
     "post-local SGD": Side(peers.post_local_sgd, 1, 50),
     "no exchange": Side(peers.alone, 0),
 }

@@ -1,6 +1,7 @@
 """Time to a target accuracy on Fashion-MNIST, with a plot. Run `benchmarks.network` first.
 
-Every side here waits for all its workers, so a link changes when a step ends but not what it
+A replica is scored, which under `threshold` and between the exchanges of local SGD is ahead of the
+shared weights. Every side here waits for all its workers, so a link changes when a step ends but not what it
 computes. Steps to the target are therefore counted on loopback, and divided by the step rate that
 was measured on each link.
 """

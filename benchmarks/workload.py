@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import nn
 
 from examples import fashion_mnist
 from tests.support.hosts import Host, network
+
+_PRELOADED = ["ps.processes", "ps.codecs.kernels", "benchmarks.peers", "torch._dynamo"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Workload:
     @contextmanager
     def hosts(self, nodes: int) -> Iterator[list[Host]]:
         """The switch, and then a host for each node. None of them, on loopback."""
+        forkserver.set_forkserver_preload(_PRELOADED)
+        forkserver.ensure_running()
         if not self.megabits:
             yield []
             return

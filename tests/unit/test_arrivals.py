@@ -1,6 +1,7 @@
 """A forward pass waits for each parameter as late as it can, and no later."""
 
-import pytest
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import nn
 
@@ -34,11 +35,6 @@ def run(forward, parameters, model=None):
     return output.item(), events
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(torch.jit._state, "_python_cu", torch._C.CompilationUnit())
-
-
 def test_each_operation_waits_only_for_its_own():
     a, b, c = (nn.Parameter(torch.zeros(1)) for _ in range(3))
 
@@ -65,8 +61,9 @@ def test_a_view_that_the_model_has_kept():
 
 def test_a_scripted_function_before_a_visible_use():
     a = nn.Parameter(torch.zeros(1))
-    torch.jit._state._python_cu.define("def copy(x):\n    return x.detach().clone()\n")
-    assert run(lambda _: torch.jit._state._python_cu.copy(a) * a, [a])[0] == 9
+    unit = torch.jit.CompilationUnit("def copy(x):\n    return x.detach().clone()\n")
+    with ThreadPoolExecutor(1) as pool:  # torch notes by thread that a script has run
+        assert pool.submit(run, lambda _: unit.copy(a) * a, [a]).result()[0] == 9
 
 
 def test_attention_in_eval_mode_is_never_watched():

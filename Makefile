@@ -12,7 +12,7 @@ demo: setup fashion-mnist
 		spark_jobs/train.py examples/fashion_mnist.toml
 
 test: setup
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -22,9 +22,8 @@ lint: $(VENV)/installed
 	$(VENV)/bin/lint-imports
 
 benchmark: setup fashion-mnist
-	$(VENV)/bin/python -m benchmarks.steps
-	$(VENV)/bin/python -m benchmarks.end_to_end
-	$(VENV)/bin/python -m benchmarks.recovery
+	for name in steps end_to_end recovery codecs accuracy meshes network target; do \
+		$(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 setup: java $(VENV)/installed
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,7 @@ from benchmarks.fresh import in_fresh_session
 from benchmarks.ours import NO_SAVES, run_psmesh
 from benchmarks.workload import Workload
 from ps import Mesh
+from ps.coordinator.ledger import Budget
 from ps.coordinator.world import Pace
 from ps_models import MLP
 from spark_jobs import Trainer
@@ -27,13 +29,19 @@ EPOCHS, STEPS = 3, 235
 
 
 def rate(work: Workload, pace: Pace) -> float:
-    watch = run_psmesh(work, pace)
-    records, seconds = watch.records[1:], watch.readings[-1].time - watch.readings[0].time
-    if pace is not NO_SAVES:
-        # Sending and writing overlap the steps, so only the rate shows the whole cost.
-        paused = 1 - sum(record["seconds"] for record in records) / seconds
-        saved = sum(bool(record["snapshot_bytes"]) for record in records)
-        print(f"    saves in {saved} of {len(records)} epochs; between steps {paused:.1%}")
+    """Also prints a bound that noise cannot blur: for how long any save was under way at all."""
+    spent: dict[Budget, float] = {}
+
+    def end(budget: Budget, now: float, real=Budget.end) -> None:
+        real(budget, now)
+        spent[budget] = budget._spent
+
+    with mock.patch.object(Budget, "end", end):
+        watch = run_psmesh(work, pace)
+    if spent:
+        seconds = watch.readings[-1].time - watch.readings[0].time
+        saves = sum(bool(record["snapshot_bytes"]) for record in watch.records)
+        print(f"    {saves} epochs held saves, for {max(spent.values()) / seconds:.1%} of the time")
     return work.measure(watch.readings).rate
 
 

@@ -1,9 +1,9 @@
 """Time to a target accuracy on Fashion-MNIST, with a plot. Run `benchmarks.network` first.
 
 A replica is scored, which under `threshold` and between the exchanges of local SGD is ahead of the
-shared weights. Every side here waits for all its workers, so a link changes when a step ends but not what it
-computes. Steps to the target are therefore counted on loopback, and divided by the step rate that
-was measured on each link.
+shared weights. Every side here waits for all its workers, so a link changes when a step ends but
+not what it computes. Steps to the target are therefore counted on loopback, and divided by the step
+rate that was measured on each link.
 """
 
 import argparse

@@ -72,7 +72,7 @@ class Arrivals(TorchFunctionMode):
         """Compiled code is hidden. And attention in `eval()` takes another kernel when watched."""
         dynamo = sys.modules.get("torch._dynamo.utils")
         compiled = dynamo and dynamo.counters.get("frames")
-        scripted = torch.jit.last_executed_optimized_graph()
+        scripted = torch._C._last_executed_optimized_graph()
         return not compiled and not scripted and all(layer.training for layer in self._attention)
 
     def _notice(self, arguments: Sequence[Any]) -> None:

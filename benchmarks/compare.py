@@ -16,6 +16,16 @@ def arguments(doc: str, rounds: int) -> argparse.ArgumentParser:
     return parser
 
 
+def run_parts(doc: str, *parts: Callable[[int], None]) -> None:
+    """Each part takes the number of rounds. `--only` chooses among them."""
+    named = {part.__name__: part for part in parts}
+    parser = arguments(doc, rounds=3)
+    parser.add_argument("--only", nargs="+", choices=named, default=list(named))
+    options = parser.parse_args()
+    for name in options.only:
+        named[name](options.rounds)
+
+
 def compare(
     title: str, unit: str, sides: Mapping[str, Callable[[], SupportsFloat]], rounds: int
 ) -> dict[str, float]:

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 import torch
 
-from benchmarks.compare import arguments, compare
+from benchmarks.compare import compare, run_parts
 from benchmarks.nets import LARGE_MLP
 from benchmarks.ours import psmesh
 from benchmarks.peers import all_reduce, ddp, run_peer
@@ -60,14 +60,5 @@ def planning(rounds: int) -> None:
             print(f"  {workers} workers, {topology}: {seconds * 1e3:.0f} ms, {size:,} bytes")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (stalls, topologies, planning)}
-    parser = arguments(__doc__, rounds=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    options = parser.parse_args()
-    for name in options.only:
-        parts[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, stalls, topologies, planning)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from benchmarks.compare import arguments, compare
+from benchmarks.compare import compare, run_parts
 from benchmarks.nets import LARGE_MLP, NETS
 from benchmarks.ours import run_psmesh
 from benchmarks.sides import SIDES, Side
@@ -75,14 +75,5 @@ def matrix(rounds: int) -> None:
     RATES.write_text(json.dumps(found))
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (headline, snapshots, matrix)}
-    parser = arguments(__doc__, rounds=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    options = parser.parse_args()
-    for name in options.only:
-        parts[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, headline, snapshots, matrix)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 from torch import nn
 
 from benchmarks.nets import NETS
@@ -89,6 +90,10 @@ def report(curves: dict[str, list[float]], cells: list[dict]) -> None:
         plot.set(
             xlabel="seconds", ylabel="test accuracy, %", ylim=(TARGETS[net] - 15, TARGETS[net] + 3)
         )
+    for plot in axes.flat:
+        plot.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        plot.xaxis.set_major_formatter("{x:g}")
+        plot.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(PLOT, dpi=80)
 

@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export SPARK_LOCAL_IP ?= 127.0.0.1
 MASTER ?= local[2]
 
-.PHONY: demo test lint benchmark setup java fashion-mnist
+.PHONY: demo test test-slow lint benchmark setup java fashion-mnist
 
 demo: setup fashion-mnist
 	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
@@ -12,7 +12,10 @@ demo: setup fashion-mnist
 		spark_jobs/train.py examples/fashion_mnist.toml
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: setup
+	$(VENV)/bin/pytest -m slow
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -35,6 +35,9 @@ class Stopwatch:
     readings: list[Reading] = field(default_factory=list)
     records: list[dict] = field(default_factory=list)
 
+    def assembled(self, devices: list[str]) -> None:
+        pass
+
     def progress(self, step: int, total: int) -> None:
         if self.enough():
             raise Enough

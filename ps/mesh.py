@@ -123,6 +123,12 @@ def resolved(mesh: Mesh, name: str) -> Any:
     return default if value is None and getattr(mesh, setting) == choice else value
 
 
+def choices(mesh: Mesh) -> dict[str, Any]:
+    """The topology, mode and codec, and the fields that belong to them."""
+    chosen = {name: getattr(mesh, name) for name in ("topology", "mode", "codec")}
+    return chosen | {n: value for n in _BELONGING if (value := resolved(mesh, n)) is not None}
+
+
 def lead(mesh: Mesh) -> float | None:
     """How many steps a worker may run ahead of the slowest. None if all move in lockstep."""
     bound: int | None = resolved(mesh, "staleness")

@@ -72,6 +72,7 @@ class Hello(Message, frozen=True):
     incarnation: int
     host: str
     executor: str
+    versions: dict[str, str] = {}
 
 
 class Welcome(Message, frozen=True):
@@ -82,6 +83,7 @@ class Welcome(Message, frozen=True):
 
 class Loaded(Message, frozen=True):
     census: Census
+    device: str = "cpu"
 
 
 # Orders

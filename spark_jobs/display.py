@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ class Display:
         self._epochs = epochs
         self._callbacks = callbacks
         self._spoke = time.monotonic()
+        self._devices: Counter[str] = Counter()
         self._bar: Progress | None = None
         if sys.stderr.isatty():
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
@@ -41,6 +43,13 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
+
+    def assembled(self, devices: Sequence[str]) -> None:
+        kinds = Counter(device.partition(":")[0] for device in devices)
+        if kinds != self._devices:
+            self._devices = kinds
+            places = [f"{n} worker{'s' * (n > 1)} on {kind}" for kind, n in kinds.items()]
+            self._say(f"training with {' and '.join(places)}")
 
     def progress(self, step: int, total: int) -> None:
         if self._bar:

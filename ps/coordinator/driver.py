@@ -25,11 +25,13 @@ from ps.plan.placement import shape_of
 from ps.recipe import Recipe
 from ps.shipping import module_path, pickle_code
 from ps.state.checkpoint import Manifest
+from ps.state.journal import Journal
 from ps.state.packing import pack, unpack
 from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run
 from ps.state.writer import CheckpointWriter
+from ps.versions import check_versions
 from ps.worker.buffers import merge_buffers
 from ps.worker.metrics import Scores
 
@@ -37,6 +39,8 @@ log = logging.getLogger("psmesh")
 
 
 class Observer(Protocol):
+    def assembled(self, devices: Sequence[str]) -> None: ...
+
     def progress(self, step: int, total: int) -> None: ...
 
     def record(self, record: Record) -> None: ...
@@ -64,6 +68,7 @@ class Driver:
         self._writer = CheckpointWriter(
             run, pack(recipe.fixed()), lambda number: post(Written(number, self.now())), post
         )
+        self._journal = Journal(run.folder)
         self._hub = Hub(post)
         self._hub_rank: int | None = None
         self._switchboard = Switchboard(post, self._writer.add_part)
@@ -114,7 +119,12 @@ class Driver:
     def is_preparing(self) -> bool:
         return self._launcher.is_preparing()
 
-    def welcome(self, member: Member) -> None:
+    def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
+        self._journal.describe(self._recipe.mesh, plan, seats)
+        self._observer.assembled([seat["device"] for seat in seats[: plan.workers]])
+
+    def welcome(self, member: Member, hello: m.Hello) -> None:
+        check_versions(hello.versions, f"node {member.rank} on {hello.host}")
         self.send(member, m.Welcome(module_path()), self._pickled)
 
     def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
@@ -174,6 +184,7 @@ class Driver:
 
     def notice(self, text: str) -> None:
         log.warning("%s", text)
+        self._journal.add(text)
 
     def _check_data(self, stored: Sequence[m.Census], given: Sequence[m.Census]) -> None:
         if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:

@@ -161,6 +161,7 @@ class Coordinator:
             or (recalled and recalled.plan)
             or make_plan(course.layout, course.mesh, hosts)
         )
+        world.assembled(plan, roster.seats())
         rows = tuple(census.rows for census in roster.censuses())
         assigned = yield from rounds.ask(
             m.Assigned,

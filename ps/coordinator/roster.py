@@ -13,6 +13,7 @@ class Place:
     role: str  # "worker" or "server"
     census: Census | None = None  # of this rank's rows, as first loaded
     hello: Hello | None = None
+    device: str = "cpu"
 
     def __str__(self) -> str:
         return f"{self.role} {self.member.rank}" + (f" on {self.hello.host}" if self.hello else "")
@@ -62,14 +63,14 @@ class Roster:
         place = self.places[hello.rank]
         place.hello = hello
         self.absent.discard(hello.rank)
-        self._world.welcome(place.member)
+        self._world.welcome(place.member, hello)
 
     def admit(self, rank: int, loaded: Loaded) -> bool:
         """False if a replacement was given other rows than its predecessor."""
         place = self.places[rank]
         if place.census not in (None, loaded.census):
             return False
-        place.census = loaded.census
+        place.census, place.device = loaded.census, loaded.device
         self.loading.discard(rank)
         return True
 
@@ -85,6 +86,12 @@ class Roster:
 
     def censuses(self) -> list[Census]:
         return [place.census or Census() for place in self.places[: self.workers]]
+
+    def seats(self) -> list[dict[str, str]]:
+        return [
+            {"role": place.role, "host": host, "executor": executor, "device": place.device}
+            for place, (host, executor) in zip(self.places, self.locations(), strict=True)
+        ]
 
     def locations(self) -> list[tuple[str, str]]:
         return [(place.hello.host, place.hello.executor) for place in self.places if place.hello]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ps.mesh import Mesh
-from ps.messages import Census, Message, Payload
+from ps.messages import Census, Hello, Message, Payload
 from ps.plan.model import Layout, Plan
 from ps.state.progress import Progress, Record
 
@@ -90,7 +90,10 @@ class World(Protocol):
     def is_preparing(self) -> bool:
         """Is the cluster still at work on the rows? If so, nobody is waiting for a slot yet."""
 
-    def welcome(self, member: Member) -> None: ...
+    def welcome(self, member: Member, hello: Hello) -> None: ...
+
+    def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
+        """Note where each rank runs, for the user."""
 
     def send(self, member: Member, message: Message, payload: Payload = b"") -> None: ...
 

@@ -21,6 +21,7 @@ from ps.node.peers import Door
 from ps.node.ticket import Seat, Ticket
 from ps.recipe import Recipe
 from ps.shipping import unpickle_code
+from ps.versions import versions
 from ps.worker.spool import Chunk, spool_partition
 
 
@@ -47,7 +48,7 @@ class _Node:
         self._role = "server" if rows is None else "worker"
         with self._network as network, contextlib.suppress(Superseded):
             self._control = control = network.dial(ticket.coordinator, self)
-            control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor))
+            control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, versions()))
             try:
                 self._obey(self._prepare(network, control, rows))
             except Exception as error:
@@ -75,7 +76,7 @@ class _Node:
         if rows is not None:
             keep_freed_memory()
             worker = KITS[recipe.mesh.mode].worker(recipe, partition, seat.rank, device)
-        control.send(m.Loaded(partition.census))
+        control.send(m.Loaded(partition.census, str(device)))
         self._outfit = Outfit(
             rank=seat.rank,
             recipe=recipe,

@@ -1,6 +1,8 @@
 """How far a run has come. With the nodes' parts, this is all that a resume needs."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import fmean
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +21,7 @@ class Progress(Struct, frozen=True):
     bytes_sent: int = 0
     snapshot_bytes: int = 0
     gauges: dict[str, Gauge] = {}
-    busy: dict[str, float] = {}  # seconds by phase: the mean of the workers
+    workers: tuple[dict[str, float], ...] = ()  # each one's seconds by phase, but for waiting
     busiest: float = 0.0  # seconds that the busiest worker of each leg was not waiting
 
     @property
@@ -33,22 +35,32 @@ class Progress(Struct, frozen=True):
 
     def after(self, stop: int, seconds: float, answers: Sequence[Trained]) -> "Progress":
         """With one more leg, which ended at step `stop`."""
-        gauges, busy = dict(self.gauges), dict(self.busy)
-        workers = sum(bool(answer.busy) for answer in answers)
+        gauges = dict(self.gauges)
         for answer in answers:
             for name, gauge in answer.gauges.items():
                 gauges[name] = gauges.get(name, Gauge()) + gauge
-            for phase, spent in answer.busy.items():
-                busy[phase] = busy.get(phase, 0.0) + spent / workers
+        workers = tuple(
+            {phase: (before or {}).get(phase, 0.0) + spent for phase, spent in busy.items()}
+            for before, busy in zip_longest(self.workers, [a.busy for a in answers if a.busy])
+        )
         return replace(
             self,
             step=stop,
             seconds=self.seconds + seconds,
             bytes_sent=self.bytes_sent + sum(answer.bytes_sent for answer in answers),
             gauges=gauges,
-            busy=busy,
+            workers=workers,
             busiest=self.busiest + max(sum(answer.busy.values()) for answer in answers),
         )
+
+    def phases(self) -> Record:
+        """How each worker spent `seconds`, and how the mean worker did."""
+        each = [
+            {**busy, "waiting": max(0.0, self.seconds - sum(busy.values()))}
+            for busy in self.workers or [{}]
+        ]
+        means = {f"{phase}_seconds": fmean(spent[phase] for spent in each) for phase in each[0]}
+        return {**means, "worker_seconds": each}
 
     def __str__(self) -> str:
         if self.step:

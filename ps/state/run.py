@@ -24,6 +24,7 @@ log = logging.getLogger("psmesh")
 
 RESUME = ("auto", "never", "require")
 _CONTENTS = ("checkpoints", "metrics.jsonl", "model")
+_ACCOUNTS = ("run.json", "report.html")  # of a run, and no sign that there is one
 _KEPT = 2
 
 
@@ -127,7 +128,7 @@ class Run:
             earlier = self.folder / "earlier"
             numbers = [int(name) for name in earlier.names() if name.isdecimal()]
             target = earlier / str(1 + max(numbers, default=0))
-            for name in contents:
+            for name in [*contents, *set(_ACCOUNTS).intersection(self.folder.names())]:
                 self.folder.move(name, target)
             log.warning("%s: the run that was in %s is now in %s", why, self.folder, target)
 

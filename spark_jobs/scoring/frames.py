@@ -27,13 +27,16 @@ from spark_jobs.scoring.saved import Trained
 from spark_jobs.scoring.tasks import Parcel, evaluate_task, predict_task, predictions
 
 
-def predict(trained: Trained, frame: DataFrame) -> DataFrame:
+def predict(trained: Trained, frame: DataFrame, raw: bool = False, prefix: str = "") -> DataFrame:
+    """`raw` adds the model's own output, under that name. `prefix` begins each new name."""
     inputs = trained.usage.inputs
     sample = _sample_output(trained)
     outputs = trained.usage.outputs or _guess_outputs(trained, sample)
     added = {
-        name: T.ArrayType(T.DoubleType()) if pa.types.is_list(values.type) else T.DoubleType()
-        for name, values in predictions(sample, outputs).items()
+        prefix + name: T.ArrayType(T.DoubleType())
+        if pa.types.is_list(values.type)
+        else T.DoubleType()
+        for name, values in predictions(sample, outputs, raw).items()
     }
     if taken := [name for name in frame.columns if name.lower() in added]:
         raise DataError(f"the DataFrame already has a column {taken[0]!r}: rename or drop it")
@@ -42,10 +45,10 @@ def predict(trained: Trained, frame: DataFrame) -> DataFrame:
     kept = [f"kept_{i}" for i in range(len(frame.columns))]
     wide = wide.toDF(*kept, *wide.columns[len(kept) :])
     fields = [*wide.schema.fields[: len(kept)], *(T.StructField(*item) for item in added.items())]
-    task = partial(predict_task, _parcel(trained, frame), outputs, len(kept))
+    task = partial(predict_task, _parcel(trained, frame), outputs, raw, prefix, len(kept))
     scored = map_batches(wide, task, T.StructType(fields))
-    if outputs != "values" and added["prediction"] == T.DoubleType():
-        scored = scored.withColumn("prediction", _as_label(F.col("prediction"), inputs["label"]))
+    if outputs != "values" and added[name := f"{prefix}prediction"] == T.DoubleType():
+        scored = scored.withColumn(name, _as_label(F.col(name), inputs["label"]))
     return scored.toDF(*frame.columns, *added)
 
 

@@ -45,7 +45,12 @@ def _open(parcel: Parcel, gpu: str | None) -> tuple[Trained, Forward]:
 
 
 def predict_task(
-    parcel: Parcel, outputs: str, kept: int, batches: Iterable[pa.RecordBatch]
+    parcel: Parcel,
+    outputs: str,
+    raw: bool,
+    prefix: str,
+    kept: int,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """Passes the first `kept` columns through. A skipped row gets nulls."""
     trained, forward = parcel.open()
@@ -56,11 +61,11 @@ def predict_task(
         columns = columns or {"features": np.zeros((1, *(features.shape or ())), features.dtype)}
         with torch.no_grad():
             output = torch.cat([forward.output(p) for p in _passes(columns, usage.forward_rows)])
-        made = predictions(output.cpu(), outputs, usage.inputs["label"].classes)
+        made = predictions(output.cpu(), outputs, raw, usage.inputs["label"].classes)
         if not valid.all():
             places = pa.array(valid.cumsum() - 1, mask=~valid)
             made = {name: values.take(places) for name, values in made.items()}
-        names = [*batch.schema.names[:kept], *made]
+        names = [*batch.schema.names[:kept], *(prefix + name for name in made)]
         yield pa.RecordBatch.from_arrays([*batch.columns[:kept], *made.values()], names)
 
 
@@ -81,16 +86,20 @@ def evaluate_task(parcel: Parcel, batches: Iterable[pa.RecordBatch]) -> Iterator
     yield pa.RecordBatch.from_pydict({"scores": [packed], "kind": [kind], "text": [text]})
 
 
-def predictions(output: Tensor, outputs: str, classes: Sized | None = None) -> dict[str, pa.Array]:
+def predictions(
+    output: Tensor, outputs: str, raw: bool, classes: Sized | None = None
+) -> dict[str, pa.Array]:
     """A class is given by its number. Whatever has several values a row is a flat array."""
+    itself = {"raw": _column(output.double())} if raw else {}
     if outputs == "values":
-        return {"prediction": _column(output.double())}
+        return {"prediction": _column(output.double()), **itself}
     chances = probabilities(output, outputs)
     multi_label = outputs in BINARY and chances.dim() > 2
     named = chances if classes is None else chances[:, : len(classes)]  # spare outputs have no name
     return {
         "prediction": _column(named.argmax(1).double()),
         "probability": _column(chances[:, 1] if multi_label else chances.movedim(1, -1)),
+        **itself,
     }
 
 

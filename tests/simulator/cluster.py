@@ -157,7 +157,10 @@ class Cluster:
     def is_preparing(self):
         return False
 
-    def welcome(self, member):
+    def assembled(self, plan, seats):
+        pass
+
+    def welcome(self, member, hello):
         self.send(member, m.Welcome(()))
 
     def send(self, member, message, payload=b""):

@@ -64,6 +64,9 @@ class Listener:
     on_record: object = None
     records: list = field(default_factory=list)
 
+    def assembled(self, devices):
+        pass
+
     def progress(self, step, total):
         pass
 

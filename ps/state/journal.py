@@ -1,0 +1,66 @@
+"""`run.json`: where a run's nodes were, and what befell them. Only people and reports read it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ps.mesh import Mesh, choices
+from ps.plan.model import Plan
+from ps.state.storage import Folder
+
+FILE = "run.json"
+
+
+class Node(msgspec.Struct):
+    role: str  # "worker" or "server"
+    host: str
+    executor: str
+    device: str
+    bytes_owned: int
+
+
+class Notice(msgspec.Struct):
+    time: datetime
+    text: str
+
+
+class Entries(msgspec.Struct):
+    mesh: dict[str, Any] = {}
+    nodes: list[Node] = []  # by rank
+    trees: dict[int, tuple[int, ...]] = {}  # by root: each worker's parent; else all are flat
+    notices: list[Notice] = []
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Entries":
+        """Empty if the file is missing or unreadable, since no training depends on it."""
+        try:
+            return msgspec.json.decode(folder.read(FILE) or b"", type=cls)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return cls()
+
+
+class Journal:
+    """It is written from the first plan on, so a fit that is refused changes nothing."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._entries = Entries(notices=Entries.read(folder).notices)
+
+    def describe(self, mesh: Mesh, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
+        entries = self._entries
+        entries.mesh = {"workers": plan.workers, **choices(mesh)}
+        entries.trees = {root: tree.parents for root, tree in plan.trees.items()}
+        entries.nodes = [Node(**seat, bytes_owned=0) for seat in seats]
+        for shard in plan.shards:
+            entries.nodes[shard.owner].bytes_owned += plan.bytes(shard)
+        self._write()
+
+    def add(self, text: str) -> None:
+        self._entries.notices.append(Notice(datetime.now(UTC), text))
+        if self._entries.nodes:
+            self._write()
+
+    def _write(self) -> None:
+        self._folder.write(FILE, msgspec.json.encode(self._entries), durable=False)

@@ -1,0 +1,34 @@
+"""The versions that all processes of a fit must share."""
+
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+
+import numpy as np
+import torch
+
+from ps.errors import ClusterError
+
+
+def versions() -> dict[str, str]:
+    """Less what may differ: Python's patch level, and whether torch was built for CUDA."""
+    try:
+        ours = {"psmesh": metadata.version("psmesh")}
+    except metadata.PackageNotFoundError:  # it came as files, not as an installed package
+        ours = {}
+    return ours | {
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "torch": torch.__version__.partition("+")[0],
+        "NumPy": np.__version__,
+    }
+
+
+def check_versions(theirs: Mapping[str, str], who: str) -> None:
+    """Code travels by pickle, and every replica must round as the others do."""
+    ours = versions()
+    if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+        there, here = (", ".join(f"{n} {found[n]}" for n in differing) for found in (theirs, ours))
+        raise ClusterError(
+            f"{who} runs {there}, but the driver runs {here}: give all hosts the same "
+            "environment. `psmesh doctor` checks each executor"
+        )

@@ -1,0 +1,5 @@
+"""`report.html`: a run on one page, which needs no network and runs no script."""
+
+from spark_jobs.report.page import FILE, write_report
+
+__all__ = ["FILE", "write_report"]

@@ -1,0 +1,108 @@
+"""Curves over the steps of a run, laid out for the page to draw."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ps.state.progress import Record
+from spark_jobs.report.records import number, numbers
+from spark_jobs.report.units import brief
+
+Point = tuple[float, float]
+Series = dict[str, list[Point]]
+
+LEFT, RIGHT, TOP, BOTTOM = 56, 384, 10, 180  # of the plot, in a picture of 400 by 216
+_MOST_CURVES = 8  # the page has as many colours
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    points: list[Point]  # in the picture
+    values: list[Point]  # each one's step and value
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    curves: list[Curve]
+    left_out: int
+    steps: list[tuple[float, str]]  # ticks: their place and label
+    levels: list[tuple[float, str]]
+    recoveries: list[float]
+
+
+class Axis:
+    """Round numbers that enclose `low` and `high`, laid from `start` to `stop`."""
+
+    def __init__(
+        self, low: float, high: float, start: float, stop: float, finest: float = 0.0
+    ) -> None:
+        if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
+            low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
+        rough = max(high / 5 - low / 5, finest)
+        power = 10.0 ** math.floor(math.log10(rough))
+        self._gap = next(n * power for n in (1, 2, 5, 10) if n * power >= rough * 0.999)
+        self._first, self._last = math.floor(low / self._gap), math.ceil(high / self._gap)
+        self._start, self._stop = start, stop
+
+    def place(self, value: float) -> float:
+        share = (value / self._gap - self._first) / (self._last - self._first)
+        return round(self._start + share * (self._stop - self._start), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        values = (n * self._gap for n in range(self._first, self._last + 1))
+        return [(self.place(value), brief(value)) for value in values]
+
+
+class Charts:
+    """A record covers the steps since the one before, so it stands at their sum."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        steps = itertools.accumulate(number(record.get("steps")) or 0 for record in records)
+        self._records = list(zip(steps, records, strict=True))
+        self._x = Axis(0, self._records[-1][0], LEFT, RIGHT, finest=1)
+
+    def scores(self) -> Iterator[Chart]:
+        yield from self._chart("Loss", self._series("loss", "val_loss"))
+        for key in dict.fromkeys(key for _, record in self._records for key in record):
+            if key.startswith("val_") and key != "val_loss":
+                yield from self._chart(key, self._series(key))
+
+    def speeds(self) -> Iterator[Chart]:
+        yield from self._chart("Rows a second", self._ratios("seconds", rows="rows"), 0)
+        sent = self._ratios("steps", exchange="bytes_sent", snapshots="snapshot_bytes")
+        yield from self._chart("Bytes sent a step", sent, 0)
+        for title, key in (("Staleness", "staleness"), ("Gradient age", "gradient_age")):
+            yield from self._chart(title, self._series(f"{key}_mean", f"{key}_max"), 0)
+
+    def _series(self, *keys: str) -> Series:
+        series: Series = defaultdict(list)
+        for key, (step, record) in itertools.product(keys, self._records):
+            for name, value in numbers(key, record.get(key)):
+                series[name].append((step, value))
+        return series
+
+    def _ratios(self, per: str, **keys: str) -> Series:
+        series: Series = defaultdict(list)
+        for (name, key), (step, record) in itertools.product(keys.items(), self._records):
+            above, below = number(record.get(key)), number(record.get(per))
+            if above is not None and below:
+                series[name].append((step, above / below))
+        return series
+
+    def _chart(self, title: str, series: Series, *floor: float) -> Iterator[Chart]:
+        """Nothing, if there are no numbers."""
+        shown = dict(itertools.islice(series.items(), _MOST_CURVES))
+        if not shown:
+            return
+        levels = [*floor, *(value for values in shown.values() for _, value in values)]
+        x, y = self._x, Axis(min(levels), max(levels), BOTTOM, TOP)
+        curves = [
+            Curve(name, [(x.place(step), y.place(value)) for step, value in values], values)
+            for name, values in shown.items()
+        ]
+        recoveries = [x.place(step) for step, record in self._records if record.get("recoveries")]
+        yield Chart(title, curves, len(series) - len(shown), x.ticks(), y.ticks(), recoveries)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ps import DataError, MeshError, SettingsError
+from spark_jobs.job.formats import Reading, parse_options
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,6 +20,20 @@ Overrides = Annotated[
 SparkOptions = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- OPTIONS]", help="Options for spark-submit, such as --master."),
+]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A saved model, such as a run_dir's model/.")
+]
+Source = Annotated[str, typer.Argument(metavar="INPUT", help="A path, a URI or table:NAME.")]
+Format = Annotated[
+    str | None,
+    typer.Option(help="parquet, orc, csv, json or libsvm, if INPUT's extension does not tell."),
+]
+ReaderOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option", metavar="NAME=VALUE", help="An option of the reader. May be repeated."
+    ),
 ]
 
 
@@ -36,6 +51,66 @@ def train(job: JobFile, options: SparkOptions = None, overrides: Overrides = Non
     from spark_jobs.job.run import train_job
 
     train_job(job, tables, options or ())
+
+
+@app.command()
+def predict(
+    model: Model,
+    source: Source,
+    target: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="A folder or table:NAME that does not exist.")
+    ],
+    options: SparkOptions = None,
+    format: Format = None,
+    reader_options: ReaderOptions = None,
+    output_format: Annotated[
+        str | None,
+        typer.Option(help="parquet, orc, csv or json, if OUTPUT's extension does not tell."),
+    ] = None,
+) -> None:
+    """Write the rows of INPUT to OUTPUT, with the model's predictions."""
+    reading = Reading.of(format, parse_options(reader_options or ()))
+    from spark_jobs.job.outputs import Output
+
+    output = Output.at(target, output_format)
+    from spark_jobs.job.score import predict_job
+    from spark_jobs.job.session import find_modules, spark_session
+
+    find_modules()
+    with spark_session("psmesh predict", options or ()) as spark:
+        predict_job(spark, model, source, reading, output)
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    source: Source,
+    options: SparkOptions = None,
+    format: Format = None,
+    reader_options: ReaderOptions = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Print the model's loss and metrics on the rows of INPUT."""
+    reading = Reading.of(format, parse_options(reader_options or ()))
+    from spark_jobs.job.score import evaluate_job
+    from spark_jobs.job.session import find_modules, spark_session
+
+    find_modules()
+    with spark_session("psmesh evaluate", options or ()) as spark:
+        evaluate_job(spark, model, source, reading, as_json)
+
+
+@app.command()
+def report(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A path or a URI.")],
+) -> None:
+    """Write report.html for a run, finished or not."""
+    from ps.state.storage import Folder
+    from spark_jobs.report import FILE, write_report
+
+    folder = Folder.at(run_dir)
+    write_report(folder)
+    print(f"the report is in {folder / FILE}")
 
 
 @app.command()

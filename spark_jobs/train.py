@@ -3,7 +3,8 @@
 import os
 import sys
 
-if __name__ == "__main__":
+
+def submit(command: str) -> None:
     # Python put this script's directory first, where our modules would shadow the user's.
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
@@ -14,4 +15,8 @@ if __name__ == "__main__":
             f"psmesh: {sys.executable} lacks {error.name}: install psmesh there, or point "
             "PYSPARK_PYTHON at an interpreter that has it"
         )
-    main(["train", *sys.argv[1:]])
+    main([command, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    submit("train")

@@ -72,7 +72,11 @@ def _apply(override: str, tables: dict[str, Any]) -> None:
 
 def _check_text(table: dict[str, Any], where: str) -> None:
     """In "data\\train", TOML silently reads a tab."""
-    for key in ("train", "validation", "run_dir"):
+    callbacks = table.get("callbacks")
+    for callback in callbacks if isinstance(callbacks, list) else ():
+        if isinstance(callback, dict):
+            _check_text(callback, where)
+    for key in ("train", "validation", "run_dir", "log_dir", "tracking_uri"):
         if isinstance(value := table.get(key), str) and re.search(r"[\x00-\x1f]", value):
             raise SettingsError(
                 f"{where} {key} = {value!r} has a control character; {_BACKSLASHES}"

@@ -1,30 +1,25 @@
 """Running a job file."""
 
 import json
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ps import MeshError
 from ps.state.storage import Folder
 from spark_jobs.display import format_scores
+from spark_jobs.job.data import read_data
 from spark_jobs.job.file import Tables
 from spark_jobs.job.plan import describe_plan, draw_plan, parse_bandwidth
-from spark_jobs.job.session import spark_session
+from spark_jobs.job.session import find_modules, spark_session
 from spark_jobs.job.settings import make_trainer
-from spark_jobs.job.sources import read_source
 
 
 def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
-    _find_modules(path)
+    find_modules(path)
     run_dir = tables.setdefault("train", {}).setdefault("run_dir", f"runs/{path.stem}")
     with spark_session(f"psmesh {path.name}", options) as spark:
         trainer = make_trainer(tables)  # only now is what came with --py-files on the path
-        rows = read_source(spark, tables["data"]["train"])
-        validation = tables["data"].get("validation")
-        if validation is not None and not isinstance(validation, int | float):
-            validation = read_source(spark, validation)
+        rows, validation = read_data(spark, tables, trainer._recipe.model)
         try:
             last = trainer.fit(rows, validation).history[-1]
         except KeyboardInterrupt as stop:
@@ -34,11 +29,6 @@ def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
 
 
 def plan_job(path: Path, tables: Tables, bandwidth: str, as_json: bool) -> None:
-    _find_modules(path)
+    find_modules(path)
     plan = describe_plan(make_trainer(tables)._recipe, parse_bandwidth(bandwidth))
     print(json.dumps(plan) if as_json else "\n".join(draw_plan(plan)))
-
-
-def _find_modules(job: Path) -> None:
-    """The user's modules may lie beside the job file, or in the working directory."""
-    sys.path[:0] = [str(job.resolve().parent), os.getcwd()]

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from pyspark.sql import SparkSession
 
@@ -40,12 +41,17 @@ def spark_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
             spark.stop()
 
 
+def find_modules(job: Path | None = None) -> None:
+    """The user's modules may lie beside the job file, or in the working directory."""
+    sys.path[:0] = [*([str(job.resolve().parent)] if job else []), os.getcwd()]
+
+
 def _check_launch(options: Sequence[str]) -> None:
     if not os.environ.get("JAVA_HOME") and not shutil.which("java"):
         raise ClusterError("Spark needs Java 17 or later: `apt-get install default-jre-headless`")
     if "--deploy-mode cluster" in " ".join(options).replace("=", " "):
-        script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "train.py")
+        scripts = Path(__file__).parents[1]
         raise SettingsError(
             "psmesh runs the driver here. For --deploy-mode cluster, use "
-            f"`spark-submit --files JOB.toml {script} JOB.toml`"
+            f"`spark-submit --files JOB.toml {scripts / 'train.py'} JOB.toml`, or predict.py there"
         )

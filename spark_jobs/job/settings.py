@@ -7,36 +7,44 @@ from typing import Any
 import torch
 
 from ps import Mesh, SettingsError, checks
+from spark_jobs.job.data import describe_data
 from spark_jobs.job.file import Tables
 from spark_jobs.scoring.builders import Builder, check_arguments, import_name
 from spark_jobs.trainer import SETTINGS, Trainer
 
 _MODELS = {"mlp": "MLP", "cnn": "CNN", "logistic_regression": "LogisticRegression"}
 _COLUMNS = ("features", "label", "weight")
+_DATA = ("train", "validation", "format", "options", *_COLUMNS)
 _OWN_TABLES = ("model", "optimizer", "scheduler", "mesh")
 _TRAIN = [name for name in SETTINGS if name not in _COLUMNS + _OWN_TABLES]
+_CALLBACKS = ("EarlyStopping", "MLflow", "TensorBoard")
 _LENGTHS = ("total_steps", "T_max", "total_iters")  # what schedulers call the number of steps
 
 
 def make_trainer(tables: Tables) -> Trainer:
     data, train = tables.get("data", {}), dict(tables.get("train", {}))
-    _check_keys(tables, "data", ("train", "validation", *_COLUMNS), needed="train")
+    _check_keys(tables, "data", _DATA, needed="train")
+    describe_data(data)
     _check_keys(tables, "train", _TRAIN, needed="loss")
     if isinstance(train["loss"], str) and ":" in train["loss"]:
         train["loss"] = import_name(train["loss"])
     if isinstance(callbacks := train.get("callbacks"), list):
-        train["callbacks"] = [import_name(str(path)) for path in callbacks]
+        train["callbacks"] = [_callback(each) for each in callbacks]
+    if "collate" in train:
+        train["collate"] = _function("collate", train["collate"])
     if "optimizer" in tables:
         train["optimizer"] = _optimizer(tables["optimizer"])
     if "scheduler" in tables:
         train["scheduler"] = _scheduler(tables["scheduler"])
     columns = {role: data[role] for role in _COLUMNS if role in data}
+    if columns.get("label") is False:  # TOML has no null
+        columns["label"] = None
     mesh = Mesh(**tables.get("mesh", {}))
     return Trainer(model=_model(tables.get("model", {})), mesh=mesh, **columns, **train)
 
 
 def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
-    homes = dict.fromkeys(_COLUMNS, "data") | dict.fromkeys(_TRAIN, "train")
+    homes = dict.fromkeys(_DATA, "data") | dict.fromkeys(_TRAIN, "train")
     homes |= dict.fromkeys(Mesh.__dataclass_fields__, "mesh")
     for key in tables.get(table, {}):
         if key not in known and key in homes:
@@ -52,6 +60,24 @@ def _split(table: Mapping[str, Any], title: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(name, str):
         raise SettingsError(f"the job file needs `name`, a string, under [{title}]")
     return name, arguments
+
+
+def _function(title: str, path: object) -> Any:
+    if not isinstance(path, str) or ":" not in path:
+        raise SettingsError(f'{title} must be named as "package.module:function", not {path!r}')
+    return import_name(path)
+
+
+def _callback(entry: object) -> Any:
+    """A function by its path, or a table of a class's name and its arguments."""
+    if isinstance(entry, str) and entry in _CALLBACKS:
+        entry = {"name": entry}
+    if not isinstance(entry, dict):
+        return _function("a callback that is not a table", entry)
+    name, arguments = _split(entry, "[train.callbacks]")
+    if ":" not in name:
+        name = f"spark_jobs:{checks.one_of('callback', name, _CALLBACKS)}"
+    return Builder(name, arguments)()
 
 
 def _model(table: Mapping[str, Any]) -> Builder:

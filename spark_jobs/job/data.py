@@ -1,0 +1,54 @@
+"""From a job file's [data] table to DataFrames."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+from torch import nn
+
+from ps import SettingsError
+from spark_jobs.job.cells import Needs
+from spark_jobs.job.file import Tables
+from spark_jobs.job.formats import Reading
+from spark_jobs.job.sources import read_sources
+
+
+def describe_data(data: Mapping[str, Any]) -> tuple[list[str], Reading]:
+    """The sources, that for training first, and how to read them."""
+    sources = [data["train"]]
+    if not isinstance(data.get("validation", 0), int | float):
+        sources.append(data["validation"])
+    for source in sources:
+        if not isinstance(source, str) or not source:
+            raise SettingsError(
+                f"data must be named by a path, a URI or 'table:name', not {source!r}"
+            )
+    return sources, Reading.of(data.get("format"), data.get("options", {}))
+
+
+def read_data(
+    spark: SparkSession, tables: Tables, model: nn.Module
+) -> tuple[DataFrame, DataFrame | float | None]:
+    """The arguments of `Trainer.fit`."""
+    data = tables["data"]
+    features, labels = (_names(data.get(role, role)) for role in ("features", "label"))
+    # Text does not say whether 3 is a measure or an index, but the model does.
+    indexes = "collate" in tables["train"] or any(
+        isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()
+    )
+    needs = Needs(
+        columns=[*features, *labels, *_names(data.get("weight"))],
+        labels=labels,
+        floats=() if indexes else features,
+    )
+    rows, *held = read_sources(spark, *describe_data(data), needs)
+    return rows, held[0] if held else data.get("validation")
+
+
+def _names(setting: object) -> list[str]:
+    """The columns in a setting such as `features`: a name, a list, or a table of either."""
+    if isinstance(setting, dict):
+        setting = list(setting.values())
+    if isinstance(setting, list):
+        return [name for each in setting for name in _names(each)]
+    return [setting] if isinstance(setting, str) else []

@@ -1,0 +1,101 @@
+"""The formats of data files, and the options of their readers."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ps import SettingsError, checks
+
+_FILES = "pathGlobFilter recursiveFileLookup modifiedBefore modifiedAfter basePath"
+_TEXT = "schema encoding mode multiLine lineSep dateFormat timestampFormat timeZone locale"
+# Spark takes any name for an option, and ignores those that it does not know.
+_OPTIONS = {
+    "parquet": f"mergeSchema datetimeRebaseMode int96RebaseMode {_FILES}".split(),
+    "orc": f"mergeSchema {_FILES}".split(),
+    "csv": (
+        "sep delimiter header decimal quote escape comment nullValue emptyValue inferSchema "
+        "ignoreLeadingWhiteSpace ignoreTrailingWhiteSpace unescapedQuoteHandling maxColumns "
+        f"maxCharsPerColumn {_TEXT} {_FILES}"
+    ).split(),
+    "json": (
+        "primitivesAsString prefersDecimal allowComments allowUnquotedFieldNames allowSingleQuotes "
+        "allowNumericLeadingZeros allowBackslashEscapingAnyCharacter allowUnquotedControlChars "
+        f"allowNonNumericNumbers dropFieldIfAllNull {_TEXT} {_FILES}"
+    ).split(),
+    "libsvm": f"numFeatures vectorType {_FILES}".split(),
+}
+FORMATS = tuple(_OPTIONS)
+_EXTENSIONS = {name: name for name in FORMATS}
+_EXTENSIONS |= {"tsv": "csv", "jsonl": "json", "ndjson": "json", "svm": "libsvm"}
+_CHOICES = {"mode": ("failfast", "dropmalformed", "permissive"), "decimal": (".", ",")}
+
+Options = dict[str, str]
+
+
+def extension(path: str) -> str:
+    """The last one, apart from that of a compression."""
+    found = re.search(r"\.(\w+?)(\.(gz|bz2|deflate|lz4|snappy|zst))?/*$", path.lower())
+    return found[1] if found else ""
+
+
+def format_of(path: str) -> str | None:
+    return _EXTENSIONS.get(extension(path))
+
+
+def parse_options(pairs: Sequence[str]) -> Options:
+    for pair in pairs:
+        if "=" not in pair:
+            raise SettingsError(f"--option takes name=value, as in header=false, not {pair!r}")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user said of how to read their data."""
+
+    format: str | None = None
+    options: Options = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, format: object, options: object) -> "Reading":
+        named = None if format is None else checks.one_of("format", format, FORMATS)
+        if not isinstance(options, Mapping):
+            raise SettingsError(f"options must be a table, [data.options], not {options!r}")
+        known = {name.lower(): name for each in _OPTIONS.values() for name in each}
+        spelt = {}
+        for given, value in options.items():
+            if (name := known.get(given.lower())) is None:
+                raise checks.unknown(
+                    "reader option", given, _OPTIONS.get(named or "", known.values())
+                )
+            name = "sep" if name == "delimiter" else name
+            if name in spelt:
+                raise SettingsError(f"the reader option {name} is given twice: keep one")
+            if not isinstance(value, str | int):
+                raise SettingsError(
+                    f"the reader option {name} takes one string, whole number or boolean, "
+                    f"not {value!r}"
+                )
+            spelt[name] = str(value).lower() if isinstance(value, bool) else str(value)
+            if name in _CHOICES:
+                spelt[name] = checks.one_of(name, spelt[name].lower(), _CHOICES[name])
+        return cls(named, spelt)
+
+    def check_used(self, formats: Collection[str]) -> None:
+        """`formats` are those of the files to be read. Tables have none."""
+        if self.format and not formats:
+            raise SettingsError(f"format {self.format!r} does not apply to a table: leave it out")
+        for name in self.options:
+            if not any(name in _OPTIONS[each] for each in formats):
+                raise SettingsError(
+                    f"the reader option {name} does not apply to "
+                    + (f"{' or '.join(sorted(formats))} data" if formats else "a table")
+                    + ": leave it out, or name the right format"
+                )
+
+    def options_for(self, format: str) -> Options:
+        return {name: value for name, value in self.options.items() if name in _OPTIONS[format]}
+
+    def listing(self) -> Options:
+        """The options that choose among the files at a path."""
+        return {name: value for name, value in self.options.items() if name in _FILES.split()}

@@ -1,0 +1,76 @@
+"""Writing predictions."""
+
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from ps import SettingsError, checks
+from spark_jobs.columns.select import quoted
+from spark_jobs.job.formats import FORMATS, Options, extension, format_of
+from spark_jobs.job.sources import TABLE, list_files
+from spark_jobs.launch.failures import plain_spark_errors
+
+_WRITTEN = [name for name in FORMATS if name != "libsvm"]
+_OPTIONS = {
+    "csv": {
+        "header": "true",
+        "escape": '"',
+        "ignoreLeadingWhiteSpace": "false",
+        "ignoreTrailingWhiteSpace": "false",
+    },
+    "json": {"ignoreNullFields": "false"},
+}
+_COMPRESSIONS = {"gz": "gzip", "bz2": "bzip2"}
+
+
+@dataclass(frozen=True)
+class Output:
+    target: str  # a path, a URI, or "table:" and a table's name
+    format: str
+    options: Options
+
+    @classmethod
+    def at(cls, target: str, format: str | None) -> "Output":
+        format = checks.one_of("output format", format or format_of(target) or "parquet", _WRITTEN)
+        options = dict(_OPTIONS.get(format, {}))
+        if format == "csv" and extension(target) == "tsv":
+            options["sep"] = "\t"
+        if compression := _COMPRESSIONS.get(target.rstrip("/").rpartition(".")[2]):
+            options["compression"] = compression
+        return cls(target, format, options)
+
+    def check_free(self, spark: SparkSession) -> str:
+        """Gives Spark's save mode. An empty folder is free, since a failed write leaves one."""
+        with plain_spark_errors():
+            if self.target.startswith(TABLE):
+                mode, taken = "error", spark.catalog.tableExists(self.target.removeprefix(TABLE))
+            else:
+                files = list_files(spark, self.target, {"recursiveFileLookup": "true"})
+                mode, taken = "error" if files is None else "append", bool(files)
+        if taken:
+            raise SettingsError(f"{self.target} already exists: remove it, or name another output")
+        return mode
+
+    def write(self, frame: DataFrame) -> None:
+        mode = self.check_free(frame.sparkSession)
+        frame = frame.select([self._storable(field).alias(field.name) for field in frame.schema])
+        with plain_spark_errors():
+            writer = frame.write.format(self.format).mode(mode).options(**self.options)
+            if self.target.startswith(TABLE):
+                writer.saveAsTable(self.target.removeprefix(TABLE))
+            else:
+                writer.save(self.target)
+
+    def _storable(self, field: T.StructField) -> Column:
+        """In text, a Vector becomes an array. A cell of CSV holds an array or a struct as JSON."""
+        column, kind = quoted(field.name), field.dataType
+        if self.format in ("csv", "json") and kind.simpleString() == "vector":
+            from pyspark.ml.functions import vector_to_array
+
+            column = F.when(column.isNotNull(), vector_to_array(column))
+            kind = T.ArrayType(T.DoubleType())
+        if self.format == "csv" and isinstance(kind, T.ArrayType | T.MapType | T.StructType):
+            return F.to_json(column)
+        return F.base64(column) if self.format == "csv" and kind == T.BinaryType() else column

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from spark_jobs.result import Result, load
+    from spark_jobs.tracking import MLflow, TensorBoard
     from spark_jobs.trainer import Trainer
 
-__all__ = ["Result", "Trainer", "load"]
+__all__ = ["MLflow", "Result", "TensorBoard", "Trainer", "load"]
 
 _HOMES = {"Result": "result", "Trainer": "trainer", "load": "result"}
+_HOMES |= {"MLflow": "tracking", "TensorBoard": "tracking"}
 
 
 def __getattr__(name: str) -> Any:

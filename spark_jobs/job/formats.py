@@ -1,5 +1,6 @@
 """The formats of data files, and the options of their readers."""
 
+import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,15 @@ from dataclasses import dataclass, field
 from ps import SettingsError, checks
 
 _FILES = "pathGlobFilter recursiveFileLookup modifiedBefore modifiedAfter basePath"
-_TEXT = "schema encoding mode multiLine lineSep dateFormat timestampFormat timeZone locale"
+_TEXT = (
+    "schema encoding nullValue mode multiLine lineSep dateFormat timestampFormat timeZone locale"
+)
 # Spark takes any name for an option, and ignores those that it does not know.
 _OPTIONS = {
     "parquet": f"mergeSchema datetimeRebaseMode int96RebaseMode {_FILES}".split(),
     "orc": f"mergeSchema {_FILES}".split(),
     "csv": (
-        "sep delimiter header decimal quote escape comment nullValue emptyValue inferSchema "
+        "sep delimiter header decimal quote escape comment emptyValue inferSchema "
         "ignoreLeadingWhiteSpace ignoreTrailingWhiteSpace unescapedQuoteHandling maxColumns "
         f"maxCharsPerColumn {_TEXT} {_FILES}"
     ).split(),
@@ -25,6 +28,9 @@ _OPTIONS = {
     "libsvm": f"numFeatures vectorType {_FILES}".split(),
 }
 FORMATS = tuple(_OPTIONS)
+OPTION_NAMES = {name.lower(): name for each in _OPTIONS.values() for name in each}
+# What pandas and other tools call them.
+_ELSEWHERE = {"separator": "sep", "na_values": "nullValue", "charset": "encoding"}
 _EXTENSIONS = {name: name for name in FORMATS}
 _EXTENSIONS |= {"tsv": "csv", "jsonl": "json", "ndjson": "json", "svm": "libsvm"}
 _CHOICES = {"mode": ("failfast", "dropmalformed", "permissive"), "decimal": (".", ",")}
@@ -61,13 +67,10 @@ class Reading:
         named = None if format is None else checks.one_of("format", format, FORMATS)
         if not isinstance(options, Mapping):
             raise SettingsError(f"options must be a table, [data.options], not {options!r}")
-        known = {name.lower(): name for each in _OPTIONS.values() for name in each}
         spelt = {}
         for given, value in options.items():
-            if (name := known.get(given.lower())) is None:
-                raise checks.unknown(
-                    "reader option", given, _OPTIONS.get(named or "", known.values())
-                )
+            if (name := OPTION_NAMES.get(given.lower())) is None:
+                raise _unknown(given, named)
             name = "sep" if name == "delimiter" else name
             if name in spelt:
                 raise SettingsError(f"the reader option {name} is given twice: keep one")
@@ -99,3 +102,13 @@ class Reading:
     def listing(self) -> Options:
         """The options that choose among the files at a path."""
         return {name: value for name, value in self.options.items() if name in _FILES.split()}
+
+
+def _unknown(option: str, format: str | None) -> SettingsError:
+    if other := difflib.get_close_matches(option.lower(), _ELSEWHERE, cutoff=0.8):
+        return SettingsError(
+            f"unknown reader option {option!r}; did you mean {_ELSEWHERE[other[0]]!r}?"
+        )
+    return checks.unknown(
+        "reader option", option, _OPTIONS.get(format or "", OPTION_NAMES.values())
+    )

@@ -9,6 +9,7 @@ import torch
 from ps import Mesh, SettingsError, checks
 from spark_jobs.job.data import describe_data
 from spark_jobs.job.file import Tables
+from spark_jobs.job.formats import OPTION_NAMES
 from spark_jobs.scoring.builders import Builder, check_arguments, import_name
 from spark_jobs.trainer import SETTINGS, Trainer
 
@@ -45,6 +46,7 @@ def make_trainer(tables: Tables) -> Trainer:
 
 def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
     homes = dict.fromkeys(_DATA, "data") | dict.fromkeys(_TRAIN, "train")
+    homes |= dict.fromkeys(OPTION_NAMES.values(), "data.options")
     homes |= dict.fromkeys(Mesh.__dataclass_fields__, "mesh")
     for key in tables.get(table, {}):
         if key not in known and key in homes:

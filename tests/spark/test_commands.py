@@ -1,8 +1,10 @@
 """Job files through `spark-submit` and `psmesh train`, each in a JVM of its own."""
 
+import json
 import os
 import signal
 
+import pandas as pd
 import pytest
 
 from spark_jobs import load
@@ -103,3 +105,23 @@ def test_a_server_asks_for_no_gpu(project):
     settings = ["mesh.workers=1", "mesh.servers=1", "mesh.start_timeout=60", "train.device=cpu"]
     job = ["job.toml", *(f"--set={setting}" for setting in settings)]
     assert "epoch 4/4" in run("psmesh", "train", *job, "--", *options, cwd=project).output
+
+
+@pytest.mark.slow
+def test_from_csv_to_predictions_with_the_users_own_model(project):
+    columns = classes(400)
+    table = pd.DataFrame(columns["features"]).add_prefix("x")
+    features = json.dumps(list(table))
+    table["label"] = [("cat", "dog", "eel")[number] for number in columns["label"]]
+    table.to_csv(project / "rows.csv", sep=";", decimal=",", index=False)
+    (project / "nets.py").write_text(
+        "import torch\ndef build(sizes): return torch.nn.Linear(sizes[0], sizes[-1])\n"
+    )
+    settings = ["data.train=rows.csv", "data.options.decimal=,", f"data.features={features}"]
+    job = ["job.toml", *(f"--set={each}" for each in (*settings, "model.name=nets:build"))]
+    run("psmesh", "train", *job, "--", "--master", "local[2]", cwd=project)
+    rows = ["runs/job/model", "rows.csv", "--option", "decimal=,"]
+    scores = json.loads(run("psmesh", "evaluate", *rows, "--json", cwd=project).last_line)
+    run("spark-submit", SCRIPT.with_name("predict.py"), *rows, "out.parquet", cwd=project)
+    found = pd.read_parquet(project / "out.parquet")
+    assert 0.8 < scores["accuracy"] == pytest.approx((found.prediction == found.label).mean())

@@ -47,11 +47,31 @@ def test_overrides():
         ("optimizer.weightdecay=0.1", "did you mean 'weight_decay'"),
         ("optimizer.lr=-1", "Invalid learning rate"),
         ("scheduler.name=StepLR", "step_size"),
+        ("data.format=cvs", "did you mean 'csv'"),
+        ("data.options.seperator=;", "unknown reader option 'seperator'; did you mean 'sep'"),
+        ("data.options.nullvalues=NA", "did you mean 'nullValue'"),
+        ("data.options.nullValue=['NA', '-']", "takes one string"),
+        ("data.options.mode=drop", "unknown mode 'drop'"),
+        ("data.sep=;", r"sep belongs under \[data.options\]"),
+        ("train.callbacks=[{name='tensorboard'}]", "did you mean 'TensorBoard'"),
+        ("train.callbacks=[{name='TensorBoard', logdir='a'}]", "did you mean 'log_dir'"),
+        ("train.callbacks=['TensorBoard']", "missing 1 required .* 'log_dir'"),
+        ('train.callbacks=[{name="TensorBoard", log_dir="a\\tb"}]', "forward slashes"),
+        ("train.callbacks=['print']", "package.module:function"),
     ],
 )
 def test_mistakes_are_named(override, message):
     with pytest.raises(SettingsError, match=message):
         make_trainer(parse_job(JOB.encode(), "job", [override]))
+
+
+def test_callbacks_are_tables_or_functions(tmp_path, capsys):
+    callbacks = f"[{{name='TensorBoard', log_dir='{tmp_path}'}}, 'builtins:print']"
+    trainer = make_trainer(parse_job(JOB.encode(), "job", [f"train.callbacks={callbacks}"]))
+    for callback in trainer._callbacks:
+        callback({"step": 1})
+    assert list(tmp_path.glob("events.*"))
+    assert capsys.readouterr().out == "{'step': 1}\n"
 
 
 def test_a_missing_file_is_status_2(capsys, tmp_path):
@@ -74,6 +94,10 @@ KEYS += [
     "train.resume",
     "data.features",
     "data.weight",
+    "data.label",
+    "data.format",
+    "data.options",
+    "data.options.mode",
     "mesh.tls",
 ]
 VALUES = [

@@ -1,0 +1,56 @@
+"""JSON Lines, and arrays of records."""
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from ps import DataError
+from spark_jobs.columns.select import quoted
+from spark_jobs.job.cells import Needs, with_types
+from spark_jobs.job.formats import Options
+from spark_jobs.job.text import (
+    DROP,
+    MALFORMED,
+    first_lines,
+    merged,
+    short,
+    stated_schema,
+    suspect_row,
+)
+
+_SECOND_OBJECT = r'\}\s*\{\s*"[^"]*"\s*:'
+
+
+def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
+    options = dict(given)
+    stated = stated_schema(spark, options.pop("schema", None))
+    missing = options.pop("nullValue", None)
+    _check_layout(spark.read.options(**options).text(path), path, options)
+    lenient = {**options, "mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
+    schema = merged(spark.read.options(**lenient).json(path).drop(MALFORMED).schema, stated)
+    if row := suspect_row(spark, path, "json", options, schema, F.lit(False)):
+        fits = " that fits the schema" * bool(stated)
+        raise DataError(
+            f"{path} has a line that is not one JSON object{fits}: {short(row[MALFORMED])}. "
+            f"For an array of records that spans lines, set the option multiLine to true. {DROP}"
+        )
+    frame = spark.read.options(**options).json(path, schema)
+    if missing is not None:  # Spark has this option for CSV alone
+        texts = [field.name for field in schema if field.dataType == T.StringType()]
+        frame = frame.withColumns({name: F.nullif(quoted(name), F.lit(missing)) for name in texts})
+    return with_types(frame, path, needs, stated.names, ".")
+
+
+def _check_layout(lines: DataFrame, path: str, options: Options) -> None:
+    """Spark reads the first value of each line, or under multiLine of each file, and no more."""
+    head = first_lines(lines, path, options)
+    if options.get("multiLine", "").lower() == "true":
+        if "".join(head).lstrip("\ufeff\ufffd\0 \t").startswith("{"):
+            raise DataError(
+                f"{path} begins with an object, and under multiLine only that would be read: put "
+                "the records in one array, or one on each line without that option"
+            )
+    elif row := lines.where(F.col("value").rlike(_SECOND_OBJECT)).first():
+        raise DataError(
+            f"{path} has several objects on one line: {short(row.value)}. Give each its own"
+        )

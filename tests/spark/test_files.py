@@ -1,0 +1,125 @@
+"""Data files as users have them. Each gives the clean rows, or an error that names the cause."""
+
+import gzip
+
+import pytest
+from torch import nn
+
+from ps import DataError, SettingsError
+from spark_jobs.job.data import read_data
+
+pytestmark = pytest.mark.spark
+
+CSV = "id,x,label\n007,1.5,0\n008,2,1\n"
+JSON = '{"id": "007", "x": 1.5, "label": 0}\n{"id": "008", "x": 2, "label": 1}\n'
+CLEAN = [("007", 1.5, 0), ("008", 2.0, 1)]
+LINEAR = nn.Linear(1, 1)
+
+
+@pytest.fixture
+def read(spark, tmp_path):
+    def read(name, content=None, options=None, model=LINEAR, **data):
+        path = tmp_path / name
+        for file, text in content.items() if isinstance(content, dict) else [("", content)]:
+            if text is not None:
+                (path / file).parent.mkdir(exist_ok=True)
+                (path / file).write_bytes(text.encode() if isinstance(text, str) else text)
+        data = {"train": str(path), "features": "x", "options": options or {}, **data}
+        return read_data(spark, {"data": data, "train": {}}, model)
+
+    return read
+
+
+def rows(frame):
+    return sorted(map(tuple, frame.select("id", "x", "label").collect()))
+
+
+READABLE = {
+    "excel": (
+        "a.csv",
+        '\ufeff id ; x ;label\r\n\r\n007;1,5;0\r\n;;\r\n008;"2";1',
+        {"decimal": ","},
+    ),
+    "gzip": ("a.TSV.gz", gzip.compress(CSV.replace(",", "\t").encode()), {}),
+    "utf-16": ("a.csv", CSV.encode("utf-16"), {"encoding": "UTF-16"}),
+    "folder": ("a", {"1.csv": ",id,x,label\n0,007,1.5,0", "2.csv": ",id,x,label\n0,008,2,1"}, {}),
+    "no header": ("a.csv", CSV[11:], {"header": False, "schema": "id string, x float, label int"}),
+    "dropped": ("a.csv", "# rows\n" + CSV + "9,3\n", {"mode": "DROPMALFORMED", "comment": "#"}),
+    "quoted numbers": ("a.jsonl", "\ufeff" + JSON.replace("1}", '"1"}'), {}),
+    "array": ("a.json", "[\n" + JSON.replace("}\n{", "},\n{") + "]", {"multiline": True}),
+}
+
+
+@pytest.mark.parametrize("case", READABLE)
+def test_variations_give_the_clean_rows(read, case):
+    assert rows(read(*READABLE[case])[0]) == CLEAN
+
+
+REFUSED = {
+    "has 'Sales,,' above its header": ("a.csv", "Sales,,\n" + CSV),
+    "'007,1.5,0', which is no header": ("a.csv", CSV[11:]),
+    "several columns called 'x'": ("a.csv", CSV.replace("id", "x")),
+    "one column 'id x label': set the option sep": ("a.csv", CSV.replace(",", " ")),
+    "4 values for 3 columns: '9,1,5,0'": ("a.csv", CSV + "9,1,5,0\n"),
+    "open quote.*multiLine": ("a.csv", CSV + '"two\nlines",1,0\n'),
+    "backslash before a quote": ("a.csv", CSV + '"a \\"b\\"",1,0\n'),
+    "begins with 'Total'": ("a.csv", CSV + "Total,3.5,1\n"),
+    "looks like UTF-16": ("a.csv", CSV.encode("utf-16")),
+    "not UTF-8: it holds 'caf": ("a.csv", (CSV + "café,1,0\n").encode("latin-1")),
+    "holds '1,5'.*decimal": ("a.csv", "x;label\n1,5;0\n"),
+    "holds '1.234'.*grouping": ("a.csv", "x;label\n1.234;0\n", {"decimal": ","}),
+    "'label'.* holds 'three', beside '0'": ("a.csv", "x,label\n1,0\n2,one\n3,three\n"),
+    "'NA', which may be a class": ("a.csv", "x,label\n1,cat\n2,NA\n"),
+    "2.csv has 'id,label,x'": ("a", {"1.csv": CSV, "2.csv": "id,label,x\n9,0,1\n"}),
+    'not one JSON object: \'{"id": ': ("a.jsonl", JSON + '{"id": '),
+    "several objects on one line": ("a.jsonl", JSON.replace("\n", "")),
+    "only that would be read": ("a.json", JSON, {"multiLine": True}),
+    "is not parquet data": ("a.txt", CSV),
+    "is empty": ("a.csv", ""),
+    "does not exist": ("a.csv",),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_unclear_is_named(read, message):
+    with pytest.raises(DataError, match=message):
+        read(*REFUSED[message])
+
+
+def test_markers_among_numbers_are_nulls_and_stated_types_hold(read):
+    frame, _ = read("a.csv", "x,label\nNA,1\n3,NA\n", {"schema": "LABEL string"})
+    assert list(map(tuple, frame.collect())) == [(None, "1"), (3.0, "NA")]
+    frame, _ = read("a.json", '{"x": 1, "label": 1}\n{"label": "void"}', {"nullValue": "void"})
+    assert [row.label for row in frame.collect()] == [1, None]
+
+
+def test_whole_features_are_floats_unless_the_model_looks_them_up(read):
+    text = '{"x": [1, 2], "label": 0}'
+    assert dict(read("a.json", text)[0].dtypes) == {"x": "array<double>", "label": "bigint"}
+    assert dict(read("a.json", model=nn.Embedding(3, 1))[0].dtypes)["x"] == "array<bigint>"
+
+
+def test_libsvm_files_get_one_width(read, tmp_path):
+    (tmp_path / "held").write_text("1 1:1 5:2\n")
+    data = {"features": "features", "format": "libsvm", "validation": str(tmp_path / "held")}
+    frames = read("train", "0 2:3\n", **data)
+    found = [frame.first().features.toArray().tolist() for frame in frames]
+    assert found == [[0, 3, 0, 0, 0], [1, 0, 0, 0, 2]]
+    with pytest.raises(DataError, match="index 5, but numFeatures is 4"):
+        read("train", options={"numFeatures": 4}, **data)
+
+
+def test_orc_parquet_and_tables(read, spark, tmp_path):
+    clean, _ = read("a.csv", CSV)
+    clean.write.orc(str(tmp_path / "folder"))
+    clean.write.parquet(str(tmp_path / "written"))
+    next((tmp_path / "written").glob("*.parquet")).rename(tmp_path / "no-hint")
+    clean.createOrReplaceTempView("clean")
+    assert list(map(rows, read("folder", validation="table:clean"))) == [CLEAN, CLEAN]
+    assert rows(read("no-hint")[0]) == CLEAN
+    with pytest.raises(SettingsError, match="sep does not apply to orc data"):
+        read("folder", options={"sep": ";"})
+    with pytest.raises(SettingsError, match="does not apply to a table"):
+        read("", train="table:clean", format="csv")
+    with pytest.raises(SettingsError, match="several formats"):
+        read("folder", {"stray.csv": CSV})

@@ -1,5 +1,8 @@
 """The parameter-server mesh. It knows nothing of Spark, and runs as plain processes too."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ps.errors import (
     ClusterError,
     DataError,
@@ -10,12 +13,24 @@ from ps.errors import (
 )
 from ps.mesh import Mesh
 
+if TYPE_CHECKING:
+    from ps.tables.layers import Embedding, EmbeddingBag
+
 __all__ = [
     "ClusterError",
     "DataError",
+    "Embedding",
+    "EmbeddingBag",
     "Mesh",
     "MeshError",
     "SettingsError",
     "StorageError",
     "TrainingError",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The layers need torch, which `psmesh --help` should not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("ps.tables.layers"), name)

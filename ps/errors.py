@@ -41,6 +41,13 @@ class Interrupted(MeshError):
         self.number = number
 
 
+def weights_not_finite(name: str, step: int) -> TrainingError:
+    return TrainingError(
+        f"by step {step} of the run, {name} holds NaN or infinite weights: lower the learning "
+        "rate, or look for a gradient that is not finite"
+    )
+
+
 def describe(error: BaseException, where: str) -> tuple[str, str]:
     """Put an error into words that `revive` turns back into an error in another process."""
     if isinstance(error, MeshError):

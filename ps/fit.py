@@ -1,19 +1,22 @@
 """One fit, from a recipe to a trained model, on whatever a launcher provides."""
 
-import copy
 import logging
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ps.coordinator.driver import AlreadyFinished, Driver, Observer
 from ps.coordinator.world import Course, Pace
 from ps.errors import SettingsError, StorageError
 from ps.launcher import Launcher
+from ps.plan.model import Table
 from ps.recipe import Recipe
+from ps.state.mapping import spill
 from ps.state.progress import Record
 from ps.state.run import Run, Stored
+from ps.tables.layers import put_tables
+from ps.tensors import dtype_of
 from ps.worker.buffers import load_buffers
 
 log = logging.getLogger("psmesh")
@@ -36,8 +39,7 @@ def fit(
     pace: Pace = Pace(),  # noqa: B008
 ) -> Fitted:
     plateau = _plateau_entry(recipe, validates)
-    recipe = copy.copy(recipe)
-    recipe.model = copy.deepcopy(recipe.model)
+    recipe = recipe.copy()
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
@@ -77,11 +79,20 @@ def _gather(recipe: Recipe, run: Run) -> Fitted:
     with torch.no_grad():
         for name, weights in stored.state.weights.items():
             model.get_parameter(name).copy_(weights)
+    tables = enumerate(recipe.layout.tables)
+    put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     load_buffers(model, stored.state.workers[0]["buffers"], torch.device("cpu"))
     history = list(stored.manifest.progress.history)
     run.write_history(history)
     shapes = {name: shape for c in stored.manifest.censuses for name, shape in c.shapes.items()}
     return Fitted(model.eval(), history, shapes)
+
+
+def _join_table(stored: Stored, index: int, table: Table, run: Run) -> Tensor:
+    rows = (block.values[:, 0] for block in stored.blocks(index))
+    if not table.large:
+        return torch.cat([each.contiguous() for each in rows])
+    return spill(rows, (table.rows, table.width), dtype_of(table.dtype), run.folder.local_path)
 
 
 def _check_length(stored: Stored, epochs: int, run: Run) -> None:

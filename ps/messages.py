@@ -107,6 +107,23 @@ class Restore(Message, frozen=True):
     scores: tuple[float, ...]  # for a plateau scheduler: one for each finished epoch
     snapshot: int | None
     give_to: tuple[int, ...]  # replacements whose predecessor's part you are to hand over
+    inherits: bool = False  # your own part is being handed over to you
+
+
+class Fill(Message, frozen=True):
+    """Payload: some of your rows of a table, from your row `start` on, with so many planes."""
+
+    table: int
+    start: int
+    planes: int
+
+
+class Mirror(Message, frozen=True):
+    """Copy your rows `to` the keepers that lack them, and wait for those of the `awaited`."""
+
+    to: tuple[int, ...]
+    awaited: tuple[int, ...]
+    wards: tuple[int, ...]  # all the owners whose snapshots you keep
 
 
 class Share(Message, frozen=True):
@@ -141,6 +158,15 @@ class Snapshot(Message, frozen=True):
     snapshot: int
     keepers: tuple[int, ...]
     keep: int | None
+
+
+class Read(Message, frozen=True):
+    """Send your rows `start:stop` as they were at the snapshot. Answered at once, out of turn."""
+
+    snapshot: int
+    table: int
+    start: int
+    stop: int
 
 
 # Answers
@@ -237,9 +263,42 @@ class Part(Message, frozen=True):
     owner: int
 
 
+class Fetch(Message, frozen=True):
+    """Payload: the owner's numbers of the rows that a worker needs."""
+
+    table: int
+
+
+class Fetched(Message, frozen=True):
+    """Payload: their weights."""
+
+
+class Copy(Message, frozen=True):
+    """Payload: a block of all of `owner`'s rows, for a keeper or a replacement."""
+
+    owner: int
+    table: int
+    start: int
+    last: bool
+
+
+class Changes(Message, frozen=True):
+    """Payload: the sender's rows that changed since the snapshot before. Its `Part` follows."""
+
+    snapshot: int
+
+
+class Excerpt(Message, frozen=True):
+    """Payload: what a `Read` asked of `owner`."""
+
+    snapshot: int
+    owner: int
+
+
 AnyMessage = (
     Ping | Peer | Hello | Welcome | Loaded
     | Assign | Restore | Share | Train | Validate | Observe | Snapshot
     | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed
     | Push | Norm | Publish | Part
+    | Fill | Mirror | Read | Fetch | Fetched | Copy | Changes | Excerpt
 )  # fmt: skip

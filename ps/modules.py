@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import nn
 
 from ps import checks
 from ps.errors import MeshError, SettingsError
+from ps.tables.layers import large_tables
+from ps.tables.remote import Remote
 
 _SEEDING = threading.Lock()  # torch has one generator, and two fits may start at once
 
@@ -31,8 +33,9 @@ def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Mod
             f"model must be an nn.Module or a function that builds one, not {original!r}"
         )
     _check(original)
+    large = large_tables(original)
     try:
-        built = copy.deepcopy(original)
+        built = copy.deepcopy(original, _twins(large.values()))
     except Exception as error:
         raise SettingsError(
             f"the model cannot be copied: {error}. If it uses torch.nn.utils.weight_norm or prune, "
@@ -57,13 +60,14 @@ def _check(model: nn.Module) -> None:
 
 def skeleton(model: nn.Module) -> nn.Module:
     """A copy of `model` whose parameters are new objects over the same memory."""
-    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
-    for parameter in model.parameters():
-        memo[id(parameter)] = twin = nn.Parameter(parameter.data, parameter.requires_grad)
-        twin.__dict__.update(parameter.__dict__)
-    return copy.deepcopy(model, memo)
+    memo = {id(buffer): buffer for buffer in model.buffers()}
+    return copy.deepcopy(model, memo | _twins(model.parameters()))
 
 
-def dtype_of(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+def _twins(parameters: Iterable[nn.Parameter]) -> dict[int, Any]:
+    twins = {}
+    for parameter in parameters:
+        if not isinstance(parameter, Remote):  # which has no memory to share
+            twins[id(parameter)] = twin = nn.Parameter(parameter.data, parameter.requires_grad)
+            twin.__dict__.update(parameter.__dict__)
+    return twins

@@ -15,12 +15,23 @@ from ps.mesh import Mesh, lead, resolved
 from ps.modules import skeleton
 from ps.plan.model import Layout
 from ps.server.optimizers import Optimizers
+from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
+from ps.tables.remote import Remote
 from ps.worker.losses import Objective
 from ps.worker.metrics import name_metrics
 
+Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
-def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+def paired_optimizers(model: nn.Module, dense: Factory, sparse: Factory) -> list[Any]:
+    """One for the tables and one for the rest, as far as the model has both."""
+    tables: list[nn.Parameter] = [p for p in model.parameters() if isinstance(p, Remote)]
+    rest = [p for p in model.parameters() if not isinstance(p, Remote)]
+    return [make(group) for make, group in ((dense, rest), (sparse, tables)) if group]
+
+
+def default_optimizer(model: nn.Module) -> list[Any]:
+    return paired_optimizers(model, torch.optim.AdamW, torch.optim.SparseAdam)  # both at 1e-3
 
 
 @dataclass(kw_only=True)
@@ -38,6 +49,11 @@ class Recipe:
     metrics: Sequence[Any] | Mapping[str, Any] = ()
     mesh: Mesh = field(default_factory=Mesh)
     layout: Layout = field(init=False)
+    # The tables that came with values. They stay on the driver, and `model` has stand-ins.
+    first_rows: dict[str, Tensor] = field(init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "first_rows": {}}
 
     def __post_init__(self) -> None:
         self.batch_size = checks.whole("batch_size", self.batch_size, 1)
@@ -51,7 +67,9 @@ class Recipe:
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
         self.metrics = name_metrics(self.metrics, self.objective)
+        self._hollow_tables()
         self.layout = self.rehearse().layout()
+        self._check_tables()
         if resolved(self.mesh, "local_steps"):  # workers run the optimizer, so servers may divide
             self.layout = Layout(
                 tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
@@ -62,6 +80,47 @@ class Recipe:
             raise SettingsError(
                 f"mode={self.mesh.mode!r} updates shard by shard, but this optimizer may need all "
                 "gradients at once: use one of torch's own, or mode='sync' or 'local_sgd'"
+            )
+
+    def copy(self) -> "Recipe":
+        """With a model of its own, for one fit to put its result in."""
+        twin = copy.copy(self)
+        twin.model, twin.first_rows = copy.deepcopy(self.model), self.first_rows
+        return twin
+
+    def _hollow_tables(self) -> None:
+        """A sparse layer that is not trained is like any other frozen one."""
+        whole = self.model
+        found = find_tables(whole)
+        trained = [name for name in found if whole.get_parameter(name).requires_grad]
+        for _ in range(2 if found else 0):  # once more, without those that no optimizer has
+            self.model = skeleton(whole)
+            put_tables(self.model, {name: stand_in(name, found[name]) for name in trained})
+            trained = list(self.rehearse().tables)
+        if idle := [name for name in large_tables(whole) if name not in trained]:
+            raise SettingsError(
+                f"{idle[0]} is a ps.Embedding, whose rows live with their optimizer: it cannot be "
+                "frozen or left out of the optimizer. Give it lr=0, or use nn.Embedding"
+            )
+        weights = {name: whole.get_parameter(name) for name in trained}
+        self.first_rows = {name: w for name, w in weights.items() if not isinstance(w, Remote)}
+
+    def _check_tables(self) -> None:
+        mesh = self.mesh
+        for table in self.layout.tables:
+            if mesh.mode == "local_sgd":
+                raise SettingsError(
+                    f"mode='local_sgd' needs the whole model on every worker, but {table.name} is "
+                    "a sparse table: use 'sync', 'stale' or 'async', or set sparse=False"
+                )
+            if table.large and mesh.topology == "star":
+                raise SettingsError(
+                    f"topology='star' would put all of the ps.Embedding {table.name} on the "
+                    "driver: use 'sharded' or 'tree'"
+                )
+        if mesh.codec != "none" and not self.layout.parameters:
+            raise SettingsError(
+                f"codec={mesh.codec!r} encodes dense parameters, and this model has only tables"
             )
 
     def rehearse(self) -> Optimizers:
@@ -86,6 +145,7 @@ class Recipe:
         return {
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
+            "set of sparse tables": repr([table.name for table in self.layout.tables]),
             "optimizer": rehearsal.describe_optimizers(),
             "scheduler": rehearsal.describe_schedulers(),
             "loss": self.objective.describe(),
@@ -111,7 +171,8 @@ class Recipe:
 
     def fixed(self) -> dict[str, Any]:
         """The model's state, less what training replaces."""
-        trained = {id(self.model.get_parameter(p.name)) for p in self.layout.parameters}
+        names = [each.name for each in self.layout.parameters + self.layout.tables]
+        trained = {id(self.model.get_parameter(name)) for name in names}
         state = self.model.state_dict(keep_vars=True)
         return {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
 

@@ -5,6 +5,7 @@ import queue
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
 from ps import messages as m
@@ -31,6 +32,7 @@ from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run
 from ps.state.writer import CheckpointWriter
+from ps.tables.blocks import deal, first_blocks
 from ps.versions import check_versions
 from ps.worker.buffers import merge_buffers
 from ps.worker.metrics import Scores
@@ -66,12 +68,17 @@ class Driver:
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         post = self._events.put
         self._writer = CheckpointWriter(
-            run, pack(recipe.fixed()), lambda number: post(Written(number, self.now())), post
+            run,
+            pack(recipe.fixed()),
+            lambda rank, order: self.send(self._members[rank], order),
+            lambda number: post(Written(number, self.now())),
+            post,
         )
+        self._members: dict[int, Member] = {}
         self._journal = Journal(run.folder)
         self._hub = Hub(post)
         self._hub_rank: int | None = None
-        self._switchboard = Switchboard(post, self._writer.add_part)
+        self._switchboard = Switchboard(post, self._writer.add)
 
     def drive(self, course: Course) -> None:
         mesh, launcher, post = course.mesh, self._launcher, self._events.put
@@ -125,6 +132,7 @@ class Driver:
 
     def welcome(self, member: Member, hello: m.Hello) -> None:
         check_versions(hello.versions, f"node {member.rank} on {hello.host}")
+        self._members[member.rank] = member
         self.send(member, m.Welcome(module_path()), self._pickled)
 
     def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
@@ -160,7 +168,11 @@ class Driver:
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
         plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
         plan = plan if plan and plan.shape == shape_of(self._recipe.mesh) else None
-        return Recalled(progress, plan, lambda plan, rank: pack(state.part(plan, rank)))
+        recipe = self._recipe
+        blocks = stored.blocks() if stored else first_blocks(recipe.layout, recipe.first_rows)
+        return Recalled(
+            progress, plan, lambda plan, rank: pack(state.part(plan, rank)), partial(deal, blocks)
+        )
 
     def write_checkpoint(
         self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[m.Census]

@@ -82,6 +82,21 @@ class Epochs:
             yield
         self._announce()
 
+    def mirror(self) -> Script[None]:
+        """Give each keeper its wards' rows, so that snapshots need send only what changes."""
+        pairs = [(o, keeper) for o in self._plan.table_owners for keeper in self._keepers[o]]
+        kept = self._ledger.committed
+        lacking = [(o, keeper) for o, keeper in pairs if not kept or keeper not in kept.holders[o]]
+        if self._plan.table_owners:
+            yield from self._rounds.ask(
+                m.Done,
+                lambda rank: m.Mirror(
+                    to=tuple(keeper for owner, keeper in lacking if owner == rank),
+                    awaited=tuple(owner for owner, keeper in lacking if keeper == rank),
+                    wards=tuple(owner for owner, keeper in pairs if keeper == rank),
+                ),
+            )
+
     def save(self, save: Save) -> Script[None]:
         """Wait for the nodes to copy their state. Sending and writing go on behind training."""
         ledger, world = self._ledger, self._world

@@ -6,6 +6,8 @@ from enum import Enum
 from ps.coordinator.world import Pace
 from ps.state.progress import Progress
 
+_STORED_A_SECOND = 200e6  # bytes; a guess, until a checkpoint has been timed
+
 
 class Save(Enum):
     NOTHING = 0
@@ -24,11 +26,12 @@ class Kept:
 class Budget:
     """Time for one kind of saving. All of it counts, from the order until the last byte is safe."""
 
-    def __init__(self, pace: Pace, gap: float, now: float) -> None:
+    def __init__(self, pace: Pace, gap: float, now: float, expected: float = 0.0) -> None:
+        """The first save waits until its `expected` seconds have been earned."""
         self._pace = pace
         self._gap = gap
         self._opened = self._last = now
-        self._spent = 0.0
+        self._spent = expected
         self.busy = False
 
     def begin(self, now: float) -> None:
@@ -48,15 +51,18 @@ class Budget:
 class Ledger:
     """A snapshot counts once every copy is confirmed. The one before stays until then."""
 
-    def __init__(self, pace: Pace, now: float) -> None:
+    def __init__(self, pace: Pace, now: float, table_bytes: int = 0) -> None:
         self._count = 0
+        self._streams = table_bytes > 0  # a checkpoint's rows are read while training goes on
         self._snapshots = Budget(pace, pace.snapshot_gap, now)
-        self._checkpoints = Budget(pace, pace.checkpoint_gap, now)
+        self._checkpoints = Budget(pace, pace.checkpoint_gap, now, table_bytes / _STORED_A_SECOND)
         self._pending: Kept | None = None
         self._writing: int | None = None
         self.committed: Kept | None = None
 
     def due(self, now: float, *, epoch_end: bool) -> Save:
+        if self._streams and self._writing is not None:  # they are read as of the latest snapshot
+            return Save.NOTHING
         if self._checkpoints.allows(now, epoch_end=epoch_end):
             return Save.CHECKPOINT
         return Save.SNAPSHOT if self._snapshots.allows(now, epoch_end=epoch_end) else Save.NOTHING

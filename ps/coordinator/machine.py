@@ -107,7 +107,9 @@ class Coordinator:
 
     def _run(self) -> Script[None]:
         yield from self._assemble()
-        self._ledger = self._ledger or Ledger(self._course.pace, self._world.now())
+        self._ledger = self._ledger or Ledger(
+            self._course.pace, self._world.now(), self._course.layout.table_bytes
+        )
         ledger = self._ledger
         censuses = self._roster.censuses()
         check_rows(censuses, self._course.validates)
@@ -179,11 +181,15 @@ class Coordinator:
         number = snapshot.number if snapshot else None
         order = m.Restore(addresses, step, epochs.total_steps, epochs.scores(), number, ())
         gifts = ledger.handovers() if snapshot else {}
+        heirs = {owner for owners in gifts.values() for owner in owners}
         yield from rounds.ask(
             m.Done,
-            lambda rank: replace(order, give_to=tuple(gifts.get(rank, ()))),
+            lambda rank: replace(order, give_to=tuple(gifts.get(rank, ())), inherits=rank in heirs),
             lambda rank: recalled.part(plan, rank) if recalled else b"",
         )
+        for block in recalled.rows(plan) if recalled else ():
+            yield from rounds.ask_some(m.Done, block)
+        yield from epochs.mirror()
         yield from rounds.ask(m.Done, m.Share(step))
 
         if self._causes:

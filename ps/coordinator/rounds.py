@@ -1,7 +1,7 @@
 """One round: an order to every node, and the wait for every answer."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import TypeVar
 
 from ps.coordinator.roster import Roster
@@ -32,18 +32,31 @@ class Rounds:
         payload: Payload | Callable[[int], Payload] = b"",
     ) -> Script[list[tuple[D, Payload]]]:
         """`order` and `payload` may be functions of the rank. Answers come in order of rank."""
-        places = self._roster.places
-        self._answers = {}
-        for rank, place in enumerate(places):
-            message = order(rank) if callable(order) else order
-            self._world.send(place.member, message, payload(rank) if callable(payload) else payload)
+        return self.ask_some(
+            answer,
+            {
+                rank: (
+                    order(rank) if callable(order) else order,
+                    payload(rank) if callable(payload) else payload,
+                )
+                for rank in range(len(self._roster.places))
+            },
+        )
+
+    def ask_some(
+        self, answer: type[D], orders: Mapping[int, tuple[Message, Payload]]
+    ) -> Script[list[tuple[D, Payload]]]:
+        self._answers, ranks = {}, list(orders)
+        for rank, (message, payload) in orders.items():
+            self._world.send(self._roster.places[rank].member, message, payload)
+        del orders, payload  # so that each goes as soon as it is sent
         self._headway = self._world.now()
-        while len(self._answers) < len(places):
+        while len(self._answers) < len(ranks):
             if (stalled := self._world.now() - self._headway) > self._patience:
-                self._world.notice(f"{self._waiting_for(message)}, busy for {stalled:.0f} s")
+                self._world.notice(f"{self._waiting_for(message, ranks)}, busy for {stalled:.0f} s")
                 self._patience *= 2
             yield
-        ordered = [self._answers[rank] for rank in range(len(places))]
+        ordered = [self._answers[rank] for rank in ranks]
         typed = [(done, data) for done, data in ordered if isinstance(done, answer)]
         assert len(typed) == len(ordered)
         return typed
@@ -57,8 +70,8 @@ class Rounds:
             self._steps[rank] = beat.step
             self._headway = self._world.now()
 
-    def _waiting_for(self, order: Message) -> str:
-        silent = [rank for rank in range(len(self._roster.places)) if rank not in self._answers]
+    def _waiting_for(self, order: Message, ranks: list[int]) -> str:
+        silent = [rank for rank in ranks if rank not in self._answers]
         rank = min(silent, key=lambda rank: self._steps.get(rank, math.inf))
         training = isinstance(order, Train) and rank in self._steps
         what = f"step {self._steps[rank] + 1}" if training else f"the order {type(order).__name__}"

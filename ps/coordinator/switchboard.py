@@ -14,7 +14,7 @@ class Switchboard:
     """Each node has one link for orders, and dials another to hand in parts of checkpoints."""
 
     def __init__(
-        self, post: Callable[[Event], None], store: Callable[[int, int, Payload], None]
+        self, post: Callable[[Event], None], store: Callable[[m.Part | m.Excerpt, Payload], None]
     ) -> None:
         self._post = post
         self._store = store
@@ -48,8 +48,8 @@ class Switchboard:
                 self._members[link] = member
             if not is_loopback(link.local_host):
                 self._outward_host = link.local_host
-        if isinstance(message, m.Part):
-            self._store(message.snapshot, message.owner, payload)
+        if isinstance(message, m.Part | m.Excerpt):
+            self._store(message, payload)
         elif link in self._members:
             self._post(Received(self._members[link], message, payload, time.monotonic()))
 

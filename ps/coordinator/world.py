@@ -1,11 +1,11 @@
 """All that passes between the coordinator's machine and the outside: events in, requests out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ps.mesh import Mesh
-from ps.messages import Census, Hello, Message, Payload
+from ps.messages import Census, Fill, Hello, Message, Payload
 from ps.plan.model import Layout, Plan
 from ps.state.progress import Progress, Record
 
@@ -76,6 +76,7 @@ class Recalled(NamedTuple):
     progress: Progress
     plan: Plan | None  # the plan that it was saved under, if that still fits
     part: Callable[[Plan, int], Payload]
+    rows: Callable[[Plan], Iterable[Mapping[int, tuple[Fill, Payload]]]] = lambda plan: ()
 
 
 class World(Protocol):

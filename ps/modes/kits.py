@@ -2,20 +2,19 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ps.modes.local import LocalWorker, OuterShards
 from ps.modes.stale import LookaheadShards, StaleWorker
 from ps.server.machine import Server
 from ps.server.shards import Shards
 from ps.server.stale import StaleServer
+from ps.tables.rows import Values
 from ps.worker.worker import Worker
 
 
 class Kit(NamedTuple):
     worker: type[Worker]
     shards: type[Shards]
-    server: type[Server[Tensor]]
+    server: type[Server[Values]]
     servers_clip: bool  # else each worker clips its own gradient
 
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,12 +11,14 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ps.codecs.streams import Streams
-from ps.messages import Gauge, Norm, Payload, Publish, Push
-from ps.modules import dtype_of
+from ps.messages import Fetch, Fetched, Gauge, Norm, Payload, Publish, Push
+from ps.node.fetcher import Fetcher
 from ps.node.monitor import Monitor
 from ps.node.peers import Peers
-from ps.plan.model import Plan
 from ps.server.machine import Send, Server
+from ps.tables.rows import Values, pack_rows, unpack_rows
+from ps.tables.store import Store
+from ps.tensors import dtype_of, raw
 
 
 class Readings(NamedTuple):
@@ -31,14 +33,15 @@ class Exchange:
 
     def __init__(
         self,
-        plan: Plan,
+        store: Store,
         rank: int,
         generation: int,
-        server: Server[Tensor],
+        server: Server[Values],
         streams: Streams,
         peers: Peers,
         monitor: Monitor,
     ) -> None:
+        self._plan = plan = store.plan
         self._rank = rank
         self._generation = generation
         self._server = server
@@ -50,46 +53,54 @@ class Exchange:
         self._leaves = [s.owner != rank and not plan.children(s.owner, rank) for s in plan.shards]
         # When steps do not wait for the wire, this much may queue for a link before they do.
         self._window = 2 * plan.layout.bytes + (1 << 16)
-        heard = range(len(plan.shards)) if rank < plan.workers else dict(plan.owned(rank))
+        heard = [i for i, owner in enumerate(plan.owners) if rank < plan.workers or owner == rank]
         self._clocks = dict.fromkeys(heard, -1)
         self._fresh: dict[int, tuple[int, Tensor]] = {}  # version and weights, not yet pulled
         self._pulled: dict[int, int] = {}  # versions
         self._bytes_sent = 0
         self._serving = self._idle = 0.0  # seconds
+        self._fetcher = Fetcher(store, rank, peers, self._wait)
+        self.fetch = self._fetcher.fetch
         self.clock = -1
         self.keeps_unsent = streams.keeps_unsent
 
     def take_readings(self) -> Readings:
         """Those since the last call."""
         with self._lock:
-            taken = Readings(
-                self._bytes_sent, self._server.gauges, self._streams.seconds, self._idle
-            )
+            sent, self._fetcher.bytes_sent = self._bytes_sent + self._fetcher.bytes_sent, 0
+            taken = Readings(sent, self._server.gauges, self._streams.seconds, self._idle)
             self._bytes_sent, self._server.gauges, self._streams.seconds, self._idle = 0, {}, 0, 0
         return taken
 
     def share(self) -> None:
         with self._lock:
             for to, news, weights, _ in self._server.share():
-                assert isinstance(news, Publish) and weights is not None
-                self._publish(to, news, self._streams.published(news.shard, weights), computed=True)
+                assert isinstance(news, Publish) and not isinstance(weights, list)
+                known = None if weights is None else self._streams.published(news.shard, weights)
+                self._publish(to, news, known, computed=True)
 
-    def push(self, push: Push, gradient: Tensor | None) -> None:
+    def push(self, push: Push, gradient: Values | None) -> None:
         push = replace(push, version=self._pulled[push.shard])
         with self._lock:
-            if gradient is not None:
+            if isinstance(gradient, Tensor):
                 gradient = self._streams.push(push, gradient, self._leaves[push.shard])
             self._carry_out(self._server.receive(self._rank, push, gradient))
 
-    def receive(self, sender: int, message: Push | Norm | Publish, payload: Payload) -> None:
-        began, values = time.perf_counter(), None
-        if len(payload) and not isinstance(message, Norm):
-            plain = message.whole or not self._streams.coded
-            dtype = self._dtypes[message.shard] if plain else torch.uint8
-            values = torch.frombuffer(payload, dtype=dtype)
-        with self._lock:
-            self._carry_out(self._server.receive(sender, message, values))
-            self._serving += time.perf_counter() - began
+    def receive(
+        self, sender: int, message: Push | Norm | Publish | Fetch | Fetched, payload: Payload
+    ) -> None:
+        began = time.perf_counter()
+        if isinstance(message, Fetch | Fetched):
+            self._fetcher.receive(sender, message, payload)
+        else:
+            values = (
+                None
+                if isinstance(message, Norm) or not len(payload)
+                else self._decode(message, payload)
+            )
+            with self._lock:
+                self._carry_out(self._server.receive(sender, message, values))
+        self._serving += time.perf_counter() - began
 
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         def complete() -> bool:
@@ -97,9 +108,7 @@ class Exchange:
 
         done = False
         while not done:
-            began = time.perf_counter() - self._serving
-            self._monitor.wait(lambda: self._fresh or complete(), self._generation)
-            self._idle += max(0.0, time.perf_counter() - self._serving - began)
+            self._wait(lambda: self._fresh or complete())
             with self._lock:
                 fresh, self._fresh = self._fresh, {}
                 done, self.clock = complete(), self._slowest()
@@ -110,15 +119,29 @@ class Exchange:
     def unsent(self, shard: int) -> Tensor | None:
         return self._streams.unsent(shard)
 
+    def _wait(self, ready: Callable[[], object]) -> None:
+        began = time.perf_counter() - self._serving
+        self._monitor.wait(ready, self._generation)
+        self._idle += max(0.0, time.perf_counter() - self._serving - began)
+
+    def _decode(self, message: Push | Publish, payload: Payload) -> Values:
+        if self._plan.holds_rows(message.shard):
+            return unpack_rows(payload, self._plan.layout.tables)
+        plain = message.whole or not self._streams.coded
+        return torch.frombuffer(
+            payload, dtype=self._dtypes[message.shard] if plain else torch.uint8
+        )
+
     def _slowest(self) -> int:
         return min(self._clocks.values(), default=sys.maxsize)
 
-    def _carry_out(self, sends: list[Send[Tensor]]) -> None:
+    def _carry_out(self, sends: list[Send[Values]]) -> None:
         for to, message, values, computed in sends:
             if isinstance(message, Publish):
+                assert not isinstance(values, list)
                 self._publish(to, message, values, computed)
                 continue
-            if computed and values is not None and isinstance(message, Push):
+            if computed and isinstance(values, Tensor) and isinstance(message, Push):
                 values = self._streams.relay(message, values)
             self._send(to, message, values)
 
@@ -138,12 +161,16 @@ class Exchange:
             if weights is None:
                 weights = self._streams.take(news.shard, values, news.whole)
             self._fresh[news.shard] = news.version, weights
+        elif self._plan.holds_rows(news.shard):
+            self._pulled[news.shard] = news.version
         self._clocks[news.shard] = news.clock
 
     def _send(
-        self, to: Sequence[int], message: Push | Norm | Publish, values: Tensor | None
+        self, to: Sequence[int], message: Push | Norm | Publish, values: Values | None
     ) -> None:
-        payload = values.cpu().view(torch.uint8).numpy().data if to and values is not None else b""
+        payload: Payload = b""
+        if to and values is not None:
+            payload = raw(values) if isinstance(values, Tensor) else pack_rows(values)
         # Later shards hold earlier layers, which the next forward pass needs first.
         urgency = 0 if isinstance(message, Norm) else message.shard
         for rank in to:

@@ -4,6 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,12 +17,15 @@ from ps.messages import Payload
 from ps.modes.kits import KITS
 from ps.net.addresses import address_on
 from ps.net.network import Network
+from ps.node.custody import Custody, Shelf
 from ps.node.exchange import Exchange
 from ps.node.monitor import Monitor
 from ps.node.peers import Door, Peers
 from ps.recipe import Recipe
 from ps.state.packing import pack, unpack
 from ps.state.parts import Part
+from ps.tables.arithmetic import WithRows
+from ps.tables.store import Store
 from ps.worker.worker import Worker
 
 
@@ -37,7 +42,8 @@ class Outfit:
     monitor: Monitor
     coordinator: m.Address
     report: Callable[[m.Message, Payload], object]
-    shelf: dict[tuple[int, int], Payload] = field(default_factory=dict)  # by snapshot and owner
+    shelf: Shelf = field(default_factory=dict)
+    store: Store | None = None
 
 
 class Generation:
@@ -48,6 +54,11 @@ class Generation:
         self.step = 0
         me = m.Peer(self.number, node.rank)
         self._peers = node.door.peers = Peers(node.network, me, self._from_peer, self._link_down)
+        if node.store is None or node.store.plan != assign.plan:
+            node.store = Store(assign.plan, node.rank)
+        self._store = node.store
+        wait = partial(node.monitor.wait, generation=self.number)
+        self.custody = Custody(node.rank, node.shelf, node.store, self._peers, self._held, wait)
         node.network.never_rests = assign.plan.overlaps or lead(node.recipe.mesh) is not None
         network = node.recipe.mesh.network
         address = node.door.address(address_on(network) if network else assign.host)
@@ -63,6 +74,10 @@ class Generation:
         match order:
             case m.Restore():
                 self._restore(order, payload)
+            case m.Fill():
+                self._store.fill(order, payload)
+            case m.Mirror():
+                self.custody.mirror(order)
             case m.Share():
                 self._exchange.share()
                 self._catch_up(order.step)
@@ -76,10 +91,13 @@ class Generation:
             case m.Validate():
                 buffers = unpack(payload) if len(payload) else {}
                 result = worker.validate(buffers) if worker else b""
+                self._exchange.take_readings()
             case m.Observe():
                 self._observe(order.score)
             case m.Snapshot():
-                answer = m.Copied(self.number, self._snapshot(order))
+                answer = m.Copied(
+                    self.number, self.custody.snapshot(order, self._part(), self.step)
+                )
             case _:
                 raise ProtocolError(f"{order} is not an order")
         self._node.report(answer, result)
@@ -111,13 +129,8 @@ class Generation:
             m.COORDINATOR: node.coordinator,
             **dict(enumerate(order.addresses)),
         }
-        if (snapshot := order.snapshot) is not None:
-            for owner in order.give_to:
-                self._peers.send(
-                    owner, m.Part(snapshot, owner), node.shelf[snapshot, owner], bulk=True
-                )
-            node.monitor.wait(lambda: (snapshot, node.rank) in node.shelf, self.number)
-            packed = node.shelf[snapshot, node.rank]
+        if order.snapshot is not None:
+            packed = self.custody.rewind(order.snapshot, order)
         part: Part = unpack(packed)
         recipe, kit = node.recipe, KITS[node.recipe.mesh.mode]
         self._streams = streams = open_streams(
@@ -127,9 +140,13 @@ class Generation:
             recipe, plan, node.rank, node.device, order.total_steps, part, streams
         )
         clip_norm = recipe.clip_norm if kit.servers_clip else None
-        server = kit.server(plan, node.rank, order.step, clip_norm, self._shards)
+        self._arithmetic = WithRows(self._shards, self._store, part.get("tables", []))
+        if order.snapshot is None:
+            self._begin_tables(stored=bool(part.get("tables")))
+        self._store.open(order.snapshot)
+        server = kit.server(plan, node.rank, order.step, clip_norm, self._arithmetic)
         self._exchange = Exchange(
-            plan, node.rank, self.number, server, streams, self._peers, node.monitor
+            self._store, node.rank, self.number, server, streams, self._peers, node.monitor
         )
         if node.worker:
             rows = self._assign.rows
@@ -137,31 +154,33 @@ class Generation:
         for score in order.scores:
             self._observe(score)
 
-    def _snapshot(self, order: m.Snapshot) -> int:
-        node = self._node
-        for snapshot, owner in list(node.shelf):
-            if snapshot not in (order.keep, order.snapshot):
-                del node.shelf[snapshot, owner]
-        part = Part(
+    def _begin_tables(self, stored: bool) -> None:
+        names = [table.name for table in self._assign.plan.layout.tables]
+        weights: list[Any] = [self._node.recipe.model.get_parameter(name) for name in names]
+        self._store.begin(
+            [None if stored else weight.origin for weight in weights],
+            [self._shards.optimizers.tables[name].first_state for name in names],
+        )
+
+    def _part(self) -> Part:
+        worker = self._node.worker
+        return Part(
             slices=self._shards.slices(self.step),
             groups=self._shards.optimizers.groups(),
-            worker=node.worker.state() if node.worker else {},
+            worker=worker.state() if worker else {},
             streams=self._streams.state(),
+            tables=self._arithmetic.counts if self._store.own else [],
         )
-        label, packed = m.Part(order.snapshot, node.rank), pack(part)
-        self._keep(label, packed)
-        return sum(self._peers.send(keeper, label, packed, bulk=True) for keeper in order.keepers)
 
-    def _keep(self, part: m.Part, packed: Payload) -> None:
-        self._node.shelf[part.snapshot, part.owner] = packed
+    def _held(self, part: m.Part) -> None:
         self._node.report(m.Held(self.number, part.snapshot, part.owner), b"")
 
     def _from_peer(self, sender: int, message: m.Message, payload: Payload) -> None:
         match message:
-            case m.Push() | m.Publish() | m.Norm():
+            case m.Push() | m.Publish() | m.Norm() | m.Fetch() | m.Fetched():
                 self._exchange.receive(sender, message, payload)
-            case m.Part():
-                self._keep(message, payload)
+            case m.Part() | m.Copy() | m.Changes():
+                self.custody.receive(sender, message, payload)
             case _:
                 raise ProtocolError(f"{message} is not a message between nodes")
 

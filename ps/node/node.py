@@ -108,7 +108,10 @@ class _Node:
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
         if isinstance(message, m.Assign):
             self._monitor.newest = message.generation
-        self._orders.append((self._monitor.newest, message, payload))
+        if not isinstance(message, m.Read):
+            self._orders.append((self._monitor.newest, message, payload))
+        elif self._generation and self._generation.number == self._monitor.newest:
+            self._generation.custody.read(message)
 
     def closed(self, link: Link, reason: str) -> None:
         self._monitor.over = True

@@ -21,11 +21,36 @@ class Parameter(Struct, frozen=True):
         return math.prod(self.shape)
 
 
+class Table(Struct, frozen=True):
+    """One embedding table. Its rows are dealt out to their owners in turn."""
+
+    name: str
+    rows: int
+    width: int
+    dtype: str
+    itemsize: int
+    planes: int  # values stored for each weight: itself, and its optimizer's state
+    large: bool  # a `ps.Embedding`, which no process may hold whole
+
+    @property
+    def row_bytes(self) -> int:
+        return self.planes * self.width * self.itemsize
+
+    def share(self, index: int, owners: int) -> int:
+        """The rows of one owner."""
+        return len(range(index, self.rows, owners))
+
+
 class Layout(Struct, frozen=True):
     """The trained tensors, in the model's order. Frozen ones are not here, and never travel."""
 
     parameters: tuple[Parameter, ...]
     single_owner: bool = False  # the optimizer may look across tensors
+    tables: tuple[Table, ...] = ()
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(table.rows * table.row_bytes for table in self.tables)
 
     @property
     def bytes(self) -> int:
@@ -66,11 +91,13 @@ class Tree(Struct, frozen=True, dict=True):
         return found
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, dict=True):
     """The mesh, by rank. It holds no address, so replacing a node does not change it.
 
     Every topology is this: each shard has an owner, and a tree over the workers rooted there, up
     which sums flow and down which weights do. An owner that is not in `trees` has a flat one.
+
+    An owner's rows of all the tables count as one more shard. Those are numbered after `shards`.
     """
 
     layout: Layout
@@ -79,6 +106,15 @@ class Plan(Struct, frozen=True):
     servers: int = 0  # nodes with no worker
     trees: dict[int, Tree] = {}
     shape: str = "sharded"  # the settings that it was made from
+    table_owners: tuple[int, ...] = ()
+
+    @cached_property
+    def owners(self) -> tuple[int, ...]:
+        """By shard."""
+        return (*(shard.owner for shard in self.shards), *self.table_owners)
+
+    def holds_rows(self, shard: int) -> bool:
+        return shard >= len(self.shards)
 
     @property
     def nodes(self) -> int:

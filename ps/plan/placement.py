@@ -27,9 +27,11 @@ def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str]) -> Plan:
         shares = {workers if servers else 0: 1.0}
     else:
         shares = even_shares(workers, servers)
-    return Plan(
-        layout, workers, cut_shards(layout, shares, servers > 0), servers, trees, shape_of(mesh)
-    )
+    shards = cut_shards(layout, shares, servers > 0)
+    # Tables take memory, so extra servers relieve the workers of them as far as they can.
+    first = workers if mesh.topology == "star" or servers >= workers else 0
+    table_owners = tuple(range(first, workers + servers)) if layout.tables else ()
+    return Plan(layout, workers, shards, servers, trees, shape_of(mesh), table_owners)
 
 
 def shape_of(mesh: Mesh) -> str:

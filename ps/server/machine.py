@@ -47,7 +47,7 @@ class Arithmetic(Protocol[T]):
     def update(self, step: int, gradients: Mapping[int, Gradient[T]], scale: float) -> None:
         """Apply `gradients`, the latest results of `average`, after `step` earlier updates."""
 
-    def weights(self, shard: int, ahead: float | None = None) -> T:
+    def weights(self, shard: int, ahead: float | None = None) -> T | None:
         """As they are or, given `ahead`, for gradients that will be so many updates old."""
 
 
@@ -60,11 +60,11 @@ class Server(Generic[T]):
         self._rank = rank
         self._clip_norm = clip_norm
         self._arithmetic = arithmetic
-        self._versions = {shard: step for shard, _ in plan.owned(rank)}
+        self._versions = {shard: step for shard, owner in enumerate(plan.owners) if owner == rank}
         self._pushes: defaultdict[int, dict[int, Gradient[T]]] = defaultdict(dict)
         self._averaged: dict[int, Gradient[T]] = {}
         self._norms: defaultdict[int, dict[int, float]] = defaultdict(dict)
-        self._owners = sorted({shard.owner for shard in plan.shards}) if clip_norm else []
+        self._owners = sorted(set(plan.owners)) if clip_norm else []
         self._audiences: dict[int, list[int]] = {}  # by owner
         self._together = clip_norm is not None or plan.layout.single_owner
 
@@ -85,13 +85,13 @@ class Server(Generic[T]):
 
     def _audience(self, shard: int) -> list[int]:
         """This node's children in the shard's tree, and then itself."""
-        owner = self._plan.shards[shard].owner
+        owner = self._plan.owners[shard]
         if owner not in self._audiences:
             self._audiences[owner] = [*self._plan.children(owner, self._rank), self._rank]
         return self._audiences[owner]
 
     def _on_push(self, sender: int, push: Push, values: T | None) -> list[Send[T]]:
-        shard, owner = push.shard, self._plan.shards[push.shard].owner
+        shard, owner = push.shard, self._plan.owners[push.shard]
         sources = len(self._audience(shard)) - (self._rank >= self._plan.workers)
         if sources == 1 and owner != self._rank:
             return [Send([self._plan.parent(owner, self._rank)], push, values)]

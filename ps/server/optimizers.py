@@ -10,16 +10,20 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
-from ps.plan.model import Layout, Parameter
+from ps.plan.model import Layout, Parameter, Table
 from ps.server import eager
 from ps.state.parts import Groups, Slots
+from ps.tables.layers import find_tables, is_large
+from ps.tables.remote import Remote
+from ps.tables.rules import RowOptimizer
+from ps.tensors import dtype_name
 
 _ELEMENT_WISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
     optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
 }  # fmt: skip
 _PER_TENSOR = {optim.Adafactor, optim.Muon}
-_KNOWN = _ELEMENT_WISE | _PER_TENSOR
+_KNOWN = _ELEMENT_WISE | _PER_TENSOR | {optim.SparseAdam}
 _FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are only sometimes used
 _KERNEL_CHOICE = {"fused", "foreach", "capturable", "differentiable"}
 _MEMBERS = {"params", "param_names"}
@@ -41,7 +45,7 @@ class Optimizers:
         for each in self._all:
             _check(each, names)
         self._groups = [
-            (group, {names[p] for p in group["params"] if p.requires_grad and p.numel()})
+            (group, {names[p] for p in group["params"] if _is_dense(p)})
             for each in self._all
             for group in each.param_groups
         ]
@@ -56,6 +60,20 @@ class Optimizers:
             if getattr(each, "optimizer", own) is not own:
                 raise SettingsError(f"build the scheduler on the function's argument: `{example}`")
         self._scheduled_steps = 0
+        self.tables = dict(self._find_tables(names))
+
+    def _find_tables(self, names: Mapping[nn.Parameter, str]) -> Iterator[tuple[str, RowOptimizer]]:
+        seen = set()
+        for each in self._all:
+            for group in each.param_groups:
+                for name in (names[p] for p in group["params"] if isinstance(p, Remote)):
+                    found = RowOptimizer.of(name, type(each), group)
+                    if name in seen or not _is_known(each):
+                        raise SettingsError(
+                            f"the table {name} must be in one optimizer, which has no step hooks"
+                        )
+                    seen.add(name)
+                    yield name, found
 
     # What the driver asks before any node starts
 
@@ -72,16 +90,29 @@ class Optimizers:
             Parameter(
                 name=name,
                 shape=tuple(p.shape),
-                dtype=str(p.dtype).removeprefix("torch."),
+                dtype=dtype_name(p),
                 itemsize=p.element_size(),
                 divisible=p not in whole and p.numel() > 1,
             )
             for name, p in self._model.named_parameters()
             if name in trained
         )
-        if not parameters:
+        tables = tuple(
+            Table(
+                name=name,
+                rows=layers[0].num_embeddings,
+                width=layers[0].embedding_dim,
+                dtype=dtype_name(layers[0].weight),
+                itemsize=layers[0].weight.element_size(),
+                planes=self.tables[name].rule.planes,
+                large=is_large(layers),
+            )
+            for name, layers in find_tables(self._model).items()
+            if name in self.tables
+        )
+        if not parameters and not tables:
             raise SettingsError("nothing to train: all of the optimizer's parameters are frozen")
-        return Layout(parameters, single_owner=not all(map(_is_known, self._all)))
+        return Layout(parameters, not all(map(_is_known, self._all)), tables)
 
     def plateau_mode(self) -> str | None:
         return next((each.mode for each in self._plateaus()), None)
@@ -135,7 +166,8 @@ class Optimizers:
 
     def momentum(self) -> float:
         """The share of one update that the next repeats."""
-        return max(float(g.get("momentum", (g.get("betas") or (0,))[0])) for g, _ in self._groups)
+        dense = [group for group, names in self._groups if names]
+        return max(float(g.get("momentum", (g.get("betas") or (0,))[0])) for g in dense)
 
     def observe(self, score: float) -> None:
         for each in self._plateaus():
@@ -210,13 +242,21 @@ def _check(optimizer: object, names: Mapping[nn.Parameter, str]) -> None:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise SettingsError(f"{kind} needs a closure to recompute the loss, which a server cannot")
-    if isinstance(optimizer, optim.SparseAdam):
-        raise SettingsError("SparseAdam is not supported: gradients travel dense, so use Adam")
-    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
+    members = [p for group in optimizer.param_groups for p in group["params"]]
+    if any(p not in names for p in members):
         raise SettingsError(
             f"{kind} holds tensors that are not parameters of the model it was given: build it "
             "from the function's argument, as in `lambda m: torch.optim.AdamW(m.parameters())`"
         )
+    if isinstance(optimizer, optim.SparseAdam) and (dense := list(filter(_is_dense, members))):
+        raise SettingsError(
+            f"SparseAdam takes only tables with sparse=True, and {names[dense[0]]} is none: "
+            "return a list, with another optimizer for the rest"
+        )
+
+
+def _is_dense(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0 and not isinstance(parameter, Remote)
 
 
 def _numbers(groups: list[dict[str, Any]]) -> str:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ps.codecs.streams import Streams
-from ps.errors import TrainingError
-from ps.modules import dtype_of, skeleton
+from ps.errors import weights_not_finite
+from ps.modules import skeleton
 from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
 from ps.server.optimizers import Optimizers
 from ps.state.parts import Part, Slice, cut
+from ps.tensors import dtype_of, is_finite
 
 
 class Shards:
@@ -76,11 +77,8 @@ class Shards:
             for piece, (name, tensor, _) in zip(
                 self._plan.shards[index].pieces, pieces, strict=True
             ):
-                if not _finite(tensor.detach()):
-                    raise TrainingError(
-                        f"by step {step} of the run, {name} holds NaN or infinite weights: lower "
-                        "the learning rate, or look for a gradient that is not finite"
-                    )
+                if not is_finite(tensor.detach()):
+                    raise weights_not_finite(name, step)
                 slots = self.optimizers.slots(tensor)
                 slices.append(Slice(name=name, start=piece.start, weights=tensor, slots=slots))
         return slices
@@ -119,8 +117,3 @@ class Shards:
     def _empty(self, shard: int) -> Tensor:
         dtype = dtype_of(self._plan.dtype(shard))
         return torch.empty(self._plan.shards[shard].size, dtype=dtype, device=self._device)
-
-
-def _finite(tensor: Tensor) -> bool:
-    """A sum is far quicker than `isfinite`, which is asked only if the sum overflows."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -21,7 +21,7 @@ class StaleServer(Server[T]):
         self._clocks = dict(self._versions)
 
     def _on_push(self, sender: int, push: Push, values: T | None) -> list[Send[T]]:
-        shard, owner = push.shard, self._plan.shards[push.shard].owner
+        shard, owner = push.shard, self._plan.owners[push.shard]
         if owner != self._rank:
             return [Send([owner], push, values)]
         heard, waiting = self._heard[shard], self._waiting[shard]

@@ -16,6 +16,7 @@ from ps.state.packing import unpack
 from ps.state.parts import State
 from ps.state.progress import Progress
 from ps.state.storage import Folder
+from ps.tables.blocks import Block
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -26,9 +27,13 @@ def part_file(rank: int) -> str:
     return f"node-{rank}.safetensors"
 
 
+def block_file(table: int, start: int) -> str:
+    return f"table-{table}-{start}.safetensors"
+
+
 def is_ours(file: str) -> bool:
     """Drafts of files count too."""
-    return bool(re.match(rf"\.?(node-\d+\.safetensors|{FIXED}|{MANIFEST})", file))
+    return bool(re.match(rf"\.?((node|table-\d+)-\d+\.safetensors|{FIXED}|{MANIFEST})", file))
 
 
 def checksum(data: Payload) -> str:
@@ -92,6 +97,13 @@ class Checkpoint:
 
     def state(self) -> State:
         return State.join(self._parts(), self.manifest.plan)
+
+    def blocks(self, only: int | None = None) -> Iterator[Block]:
+        """Of the tables, or of `only` one, in order. Each is read when it is asked for."""
+        found = (re.match(r"table-(\d+)-(\d+)", name) for name in self.manifest.checksums)
+        for table, start in sorted((int(each[1]), int(each[2])) for each in found if each):
+            if only in (None, table):
+                yield Block(table, start, self._load(block_file(table, start)))
 
     def _parts(self) -> Iterator[Any]:
         return (self._load(part_file(rank)) for rank in range(self.manifest.plan.nodes))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ class Part(TypedDict):
     groups: Groups
     worker: dict[str, Any]  # what the node's worker carries from step to step
     streams: dict[str, Any]  # a codec's memory, by shard: it fits one plan alone
+    tables: NotRequired[list[int]]  # the steps of each one's optimizer; their rows go apart
 
 
 @dataclass
@@ -38,6 +39,7 @@ class State:
     groups: Groups = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)
     streams: list[dict[str, Any]] = field(default_factory=list)  # by rank
+    tables: list[int] = field(default_factory=list)
     plan: Plan | None = None  # that it was stored under
 
     @classmethod
@@ -54,6 +56,7 @@ class State:
                 slices[piece["name"]].append(piece)
             if part["worker"]:
                 state.workers.append(part["worker"])
+            state.tables = part.get("tables") or state.tables
             if part["slices"]:
                 state.groups = part["groups"]
         for parameter in plan.layout.parameters:
@@ -82,7 +85,9 @@ class State:
         works = self.workers and rank < plan.workers
         worker = self.workers[rank % len(self.workers)] if works else {}
         streams = self.streams[rank] if plan == self.plan else {}
-        return Part(slices=slices, groups=self.groups, worker=worker, streams=streams)
+        return Part(
+            slices=slices, groups=self.groups, worker=worker, streams=streams, tables=self.tables
+        )
 
 
 def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:

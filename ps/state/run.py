@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -19,6 +20,7 @@ from ps.state.lease import Lease
 from ps.state.parts import State
 from ps.state.progress import Record
 from ps.state.storage import Folder
+from ps.tables.blocks import Block
 
 log = logging.getLogger("psmesh")
 
@@ -32,6 +34,7 @@ class Stored(NamedTuple):
     manifest: Manifest
     state: State
     fixed: dict[str, Tensor]
+    blocks: Callable[..., Iterator[Block]]
 
 
 class Run:
@@ -42,6 +45,7 @@ class Run:
         self.temporary = temporary
         self._checkpoints = folder / "checkpoints"
         self._damaged: set[str] = set()
+        self._whole: set[Folder] = set()  # their tables need not be read through again
 
     def latest(self, suits: Callable[[Manifest], bool] = lambda _: True) -> Stored | None:
         """The newest checkpoint that is whole, and that `suits`."""
@@ -49,15 +53,20 @@ class Run:
             self._check_identity(checkpoint.manifest)
             if suits(checkpoint.manifest):
                 with self._noting_damage(name):
-                    return Stored(checkpoint.manifest, checkpoint.state(), checkpoint.fixed())
+                    if checkpoint.folder not in self._whole:
+                        deque(checkpoint.blocks(), maxlen=0)
+                        self._whole.add(checkpoint.folder)
+                    state, fixed = checkpoint.state(), checkpoint.fixed()
+                    return Stored(checkpoint.manifest, state, fixed, checkpoint.blocks)
         return None
 
     def new_checkpoint(self) -> Folder:
         self.lease.confirm()
         return self._checkpoints / f"{1 + max(map(int, self._names()), default=0):06d}"
 
-    def prune(self) -> None:
+    def finished(self, checkpoint: Folder) -> None:
         """Keep the newest few, and the newest from an epoch's end, which suits any worker count."""
+        self._whole.add(checkpoint)
         whole = dict(self._newest_first())
         epoch_ends = [name for name, found in whole.items() if not found.manifest.progress.step]
         for name in set(self._names()) - {*list(whole)[:_KEPT], *epoch_ends[:1]}:

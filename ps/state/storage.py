@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,7 +15,7 @@ from ps.messages import Payload
 
 @dataclass(frozen=True)
 class Folder:
-    system: fs.FileSystem
+    system: fs.FileSystem = field(compare=False)
     path: str
     label: str  # for messages: without the credentials and options that a URI may hold
 
@@ -40,6 +40,10 @@ class Folder:
     def __str__(self) -> str:
         return self.label
 
+    @property
+    def local_path(self) -> str | None:
+        return self.path if self.system.type_name == "local" else None
+
     def names(self) -> list[str]:
         with self._failing("list"):
             found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
@@ -56,7 +60,14 @@ class Folder:
             return data
         return None
 
-    def write(self, name: str, data: Payload, *, durable: bool = True) -> None:
+    def stream(self, name: str) -> Iterator[bytes]:
+        with (
+            (self / name)._failing("read"),
+            self.system.open_input_file(f"{self.path}/{name}") as file,
+        ):
+            yield from iter(lambda: file.read(16 << 20), b"")
+
+    def write(self, name: str, data: Payload | Iterator[Payload], *, durable: bool = True) -> None:
         """All or nothing: a reader finds the old file or the new one."""
         target = f"{self.path}/{name}"
         with (self / name)._failing("write"):
@@ -94,12 +105,12 @@ class Folder:
             source.move(child, target)
         self.delete(name)
 
-    def _put(self, path: str, data: Payload) -> None:
+    def _put(self, path: str, data: Payload | Iterator[Payload]) -> None:
         with self.system.open_output_stream(path, compression=None) as file:
-            file.write(data)
+            file.writelines(data if isinstance(data, Iterator) else [data])
 
     def _sync(self, path: str, durable: bool) -> None:
-        if durable and self.system.type_name == "local":
+        if durable and self.local_path:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

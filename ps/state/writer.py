@@ -1,15 +1,19 @@
 """Writes checkpoints in the background, a part at a time, as the parts reach the driver."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import msgspec
 
-from ps.messages import Payload
-from ps.state.checkpoint import FIXED, MANIFEST, Manifest, checksum, part_file
+from ps.messages import Excerpt, Part, Payload, Read
+from ps.plan.model import Plan
+from ps.state.checkpoint import FIXED, MANIFEST, Manifest, block_file, checksum, part_file
+from ps.state.packing import pack
 from ps.state.run import Run
 from ps.state.storage import Folder
+from ps.tables.blocks import Span, requests, spans, stitch
 
 
 @dataclass
@@ -18,6 +22,9 @@ class _Draft:
     folder: Folder
     checksums: dict[str, str] = field(default_factory=dict)
     manifest: Manifest | None = None
+    parts: int = 0
+    spans: deque[Span] = field(default_factory=deque)  # of tables, still to be stored
+    excerpts: dict[int, Payload] = field(default_factory=dict)  # of the first of those, by owner
 
 
 class CheckpointWriter:
@@ -27,23 +34,28 @@ class CheckpointWriter:
         self,
         run: Run,
         fixed: bytes,
+        ask: Callable[[int, Read], None],
         written: Callable[[int], None],
         failed: Callable[[Exception], None],
     ) -> None:
         self._run = run
         self._fixed = fixed
+        self._ask = ask
         self._written = written
         self._failed = failed
         self._thread = ThreadPoolExecutor(1, "psmesh-checkpoint")
         self._draft: _Draft | None = None
 
-    def add_part(self, snapshot: int, rank: int, packed: Payload) -> None:
-        self._submit(snapshot, lambda draft: self._store(draft, part_file(rank), packed))
+    def add(self, message: Part | Excerpt, payload: Payload) -> None:
+        add = self._add_part if isinstance(message, Part) else self._add_excerpt
+        self._submit(message.snapshot, lambda draft: add(draft, message.owner, payload))
 
     def add_manifest(self, snapshot: int, manifest: Manifest) -> None:
         def add(draft: _Draft) -> None:
             self._store(draft, FIXED, self._fixed)
             draft.manifest = manifest
+            draft.spans.extend(spans(manifest.plan.layout))
+            self._ask_for_rows(draft, manifest.plan)
 
         self._submit(snapshot, add)
 
@@ -66,13 +78,32 @@ class CheckpointWriter:
 
         self._thread.submit(work)
 
+    def _add_part(self, draft: _Draft, rank: int, packed: Payload) -> None:
+        self._store(draft, part_file(rank), packed)
+        draft.parts += 1
+
+    def _add_excerpt(self, draft: _Draft, owner: int, rows: Payload) -> None:
+        assert draft.manifest
+        plan = draft.manifest.plan
+        draft.excerpts[owner] = rows
+        if len(draft.excerpts) == len(plan.table_owners):
+            span, excerpts, draft.excerpts = draft.spans.popleft(), draft.excerpts, {}
+            self._ask_for_rows(draft, plan)  # the next block travels while this one is written
+            block = stitch(span, excerpts, plan)
+            self._store(draft, block_file(span.table, span.start), pack(block))
+
+    def _ask_for_rows(self, draft: _Draft, plan: Plan) -> None:
+        if draft.spans:
+            for owner, order in requests(draft.snapshot, draft.spans[0], plan).items():
+                self._ask(owner, order)
+
     def _store(self, draft: _Draft, name: str, data: Payload) -> None:
         draft.folder.write(name, data, durable=not self._run.temporary)
         draft.checksums[name] = checksum(data)
 
     def _finish(self, draft: _Draft) -> None:
-        if draft.manifest and len(draft.checksums) == draft.manifest.plan.nodes + 1:
+        if draft.manifest and draft.parts == draft.manifest.plan.nodes and not draft.spans:
             manifest = msgspec.structs.replace(draft.manifest, checksums=draft.checksums)
             draft.folder.write(MANIFEST, manifest.encode(), durable=not self._run.temporary)
-            self._run.prune()
+            self._run.finished(draft.folder)
             self._written(draft.snapshot)

@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from ps.errors import SettingsError
 from ps.plan.model import Piece, Plan
+from ps.tables.lookups import Lookups
+from ps.tables.rows import Values
 from ps.worker.arrivals import Arrivals
 
-Emit = Callable[[int, Tensor, tuple[int, ...]], None]  # shard, gradient, unused pieces
+Emit = Callable[[int, Values, tuple[int, ...]], None]  # shard, gradient, unused pieces
 
 
 class Replica:
-    def __init__(self, model: nn.Module, plan: Plan, rank: int, overlap: bool) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, rank: int, overlap: bool, lookups: Lookups
+    ) -> None:
         self._plan = plan
+        self._lookups = lookups
         self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
         trained = set(self.parameters)
         for parameter in model.parameters():
@@ -37,7 +42,8 @@ class Replica:
         self._arrived: set[int] = set()
         overlap = overlap and plan.overlaps
         shards = {parameter: self._shards_of[i] for i, parameter in enumerate(self.parameters)}
-        self.arrivals = Arrivals(model, shards, overlap)
+        # No row may be fetched until its owner has finished the step before.
+        self.arrivals = Arrivals(model, shards, overlap and not plan.table_owners)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(self.parameters if overlap else [])
@@ -46,6 +52,7 @@ class Replica:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._lookups.close()
 
     def write(self, shard: int, weights: Tensor) -> None:
         views = self._weights(shard)
@@ -66,9 +73,10 @@ class Replica:
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+        self._lookups.clear()
 
     def scale_gradients(self, factor: float) -> None:
-        for parameter in self.parameters:
+        for parameter in [*self.parameters, *self._lookups.leaves()]:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 
@@ -79,7 +87,10 @@ class Replica:
         for parameter in self.parameters:
             _dense_gradient(parameter)
         if clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters, clip_norm)
+            dense = [p.grad for p in self.parameters if p.grad is not None]
+            norm = nn.utils.get_total_norm([*dense, *self._lookups.summed()])
+            tensors = [*self.parameters, *self._lookups.leaves()]
+            nn.utils.clip_grads_with_norm_(tensors, clip_norm, norm)
 
     def backward(self, loss: Tensor | None, emit: Emit) -> None:
         """Run a step's last backward pass, emitting each shard as soon as it is complete."""
@@ -93,6 +104,8 @@ class Replica:
                 self._emit = None
         for shard in self._missing:
             emit(shard, *self._gradient(shard))
+        for index, gradients, unused in self._lookups.by_owner():
+            emit(len(self._plan.shards) + index, gradients, unused)
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if self._emit is None:

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ps.hashing import mix
 from ps.messages import Census
 
 Columns = Mapping[str, NDArray[Any]]  # "features", "label" and perhaps "weight"; rows come first
@@ -84,7 +85,7 @@ class _Writer:
                 file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._directory))  # noqa: SIM115
                 self.files[name] = file, column.dtype, column.shape[1:]
             self.files[name][0].write(column.data)
-            hashes = _mix(hashes + _hash_rows(column))
+            hashes = mix(hashes + _hash_rows(column))
         self._hashes.append(hashes)
 
     def finish(self) -> Spool:
@@ -99,14 +100,6 @@ class _Writer:
 def _hash_rows(column: NDArray[Any]) -> NDArray[np.uint64]:
     """Checkpoints store sums of these hashes, so this function is part of their format."""
     words = column.reshape(len(column), math.prod(column.shape[1:])).view(np.uint32)
-    factors = _mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    factors = mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     hashes: NDArray[np.uint64] = np.einsum("ij,j->i", words, factors)
     return hashes
-
-
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function: every bit in affects every bit out."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))

@@ -16,6 +16,8 @@ from ps.errors import TrainingError
 from ps.messages import Gauge, Push, Tally, Train
 from ps.plan.model import Plan
 from ps.recipe import Recipe
+from ps.tables.lookups import Lookups
+from ps.tables.rows import Ids, Values
 from ps.worker.batches import Batches, step_seed, steps_per_epoch
 from ps.worker.buffers import Buffers
 from ps.worker.forward import Forward
@@ -28,7 +30,10 @@ from ps.worker.spool import Partition
 class Servers(Protocol):
     """All that a worker knows of the mesh."""
 
-    def push(self, push: Push, gradient: Tensor | None) -> None: ...
+    def push(self, push: Push, gradient: Values | None) -> None: ...
+
+    def fetch(self, table: int, ids: Sequence[Ids]) -> Tensor:
+        """A table's rows, given each owner's numbers for them."""
 
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         """Shards and their weights as they arrive, until every shard's clock has reached this."""
@@ -73,7 +78,9 @@ class Worker:
     ) -> None:
         if self._joined:
             self._replica.close()
-        self._replica: Replica = Replica(self._model, plan, self._rank, self._recipe.mesh.overlap)
+        lookups = Lookups(self._model, plan, self._rank, servers.fetch, self._device)
+        overlap = self._recipe.mesh.overlap
+        self._replica: Replica = Replica(self._model, plan, self._rank, overlap, lookups)
         self._joined = True
         self._plan = plan
         self._rows = rows
@@ -195,13 +202,13 @@ class Worker:
         self._expect(self.step)
 
     def _push_gradients(self, loss: Tensor | None, weight: float, last: bool = False) -> None:
-        def push(shard: int, gradient: Tensor | None, unused: tuple[int, ...]) -> None:
+        def push(shard: int, gradient: Values | None, unused: tuple[int, ...]) -> None:
             self._servers.push(Push(shard, self.step, weight, unused, last=last), gradient)
 
         if weight:
             self._replica.backward(loss, push)
         else:
-            for shard in range(len(self._plan.shards)):
+            for shard in range(len(self._plan.owners)):
                 push(shard, None, ())
 
     def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:

@@ -1,0 +1,1 @@
+"""Embedding tables: sharded by row, and fetched a batch's rows at a time."""

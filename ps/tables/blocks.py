@@ -1,0 +1,81 @@
+"""The driver's side of the tables. It sees them a block of rows at a time, in the rows' order."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ps.messages import Fill, Payload, Read
+from ps.plan.model import Layout, Plan
+from ps.state.mapping import pieces
+from ps.tables.rows import from_payload
+from ps.tensors import dtype_of, raw
+
+BLOCK_BYTES = 16 << 20
+
+
+class Block(NamedTuple):
+    table: int
+    start: int
+    values: Tensor  # (rows, planes, width); with no optimizer state yet, there is one plane
+
+
+class Span(NamedTuple):
+    """Where a block lies in its table."""
+
+    table: int
+    start: int
+    stop: int
+
+    def share(self, index: int, owners: int) -> tuple[int, int]:
+        """In the numbers of the owner with that index."""
+        return -((index - self.start) // owners), -((index - self.stop) // owners)
+
+
+def spans(layout: Layout) -> Iterator[Span]:
+    for index, table in enumerate(layout.tables):
+        stride = max(1, BLOCK_BYTES // table.row_bytes)
+        for start in range(0, table.rows, stride):
+            yield Span(index, start, min(start + stride, table.rows))
+
+
+def first_blocks(layout: Layout, weights: Mapping[str, Tensor]) -> Iterator[Block]:
+    """Of the tables that came with values."""
+    for index, table in enumerate(layout.tables):
+        start = 0
+        for values in pieces(weights[table.name]) if table.name in weights else ():
+            yield Block(index, start, values[:, None])
+            start += len(values)
+
+
+def deal(blocks: Iterable[Block], plan: Plan) -> Iterator[dict[int, tuple[Fill, Payload]]]:
+    """For each block: what each owner gets."""
+    count = len(plan.table_owners)
+    for table, start, values in blocks:
+        span = Span(table, start, start + len(values))
+        yield {
+            owner: (
+                Fill(table, span.share(i, count)[0], values.shape[1]),
+                raw(values[(i - start) % count :: count]),
+            )
+            for i, owner in enumerate(plan.table_owners)
+        }
+
+
+def requests(snapshot: int, span: Span, plan: Plan) -> dict[int, Read]:
+    count = len(plan.table_owners)
+    return {
+        owner: Read(snapshot, span.table, *span.share(i, count))
+        for i, owner in enumerate(plan.table_owners)
+    }
+
+
+def stitch(span: Span, answers: Mapping[int, Payload], plan: Plan) -> Tensor:
+    table, count = plan.layout.tables[span.table], len(plan.table_owners)
+    shape = span.stop - span.start, table.planes, table.width
+    block = torch.empty(shape, dtype=dtype_of(table.dtype))
+    for i, owner in enumerate(plan.table_owners):
+        rows = block[(i - span.start) % count :: count]
+        rows.copy_(from_payload(answers[owner], table, *rows.shape))
+    return block

@@ -1,0 +1,77 @@
+"""torch's three optimizers for sparse gradients, on just the rows that have one.
+
+A row lies beside its optimizer state, as planes: the weights first. `group` is the user's own
+parameter group, so that schedulers act on it.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, optim
+
+from ps.errors import SettingsError
+
+Group = Mapping[str, Any]
+
+
+def _sgd(group: Group, step: int, gradient: Tensor, weights: Tensor) -> None:
+    weights.add_(gradient, alpha=-float(group["lr"]))
+
+
+def _adagrad(group: Group, step: int, gradient: Tensor, weights: Tensor, squares: Tensor) -> None:
+    rate = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+    squares.addcmul_(gradient, gradient)
+    weights.addcdiv_(gradient, squares.sqrt().add_(group["eps"]), value=-rate)
+
+
+def _sparse_adam(
+    group: Group, step: int, gradient: Tensor, weights: Tensor, mean: Tensor, square: Tensor
+) -> None:
+    first, second = group["betas"]
+    rate = float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
+    mean.lerp_(gradient, 1 - first)
+    square.lerp_(gradient.square(), 1 - second)
+    weights.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-rate)
+
+
+class Rule(NamedTuple):
+    planes: int
+    apply: Callable[..., None]
+
+
+RULES: dict[type, Rule] = {
+    optim.SGD: Rule(1, _sgd),
+    optim.Adagrad: Rule(2, _adagrad),
+    optim.SparseAdam: Rule(3, _sparse_adam),
+}
+
+
+class RowOptimizer(NamedTuple):
+    rule: Rule
+    group: Group
+
+    @classmethod
+    def of(cls, name: str, kind: type, group: Group) -> "RowOptimizer":
+        if kind not in RULES:
+            raise SettingsError(
+                f"{name} is a table with sparse gradients, which {kind.__name__} cannot update. "
+                "Give it an SGD, Adagrad or SparseAdam of its own, as in `lambda m: [SparseAdam("
+                "m.table.parameters()), AdamW(m.head.parameters())]`; or set sparse=False"
+            )
+        for option in ("momentum", "weight_decay"):
+            if group.get(option):
+                raise SettingsError(
+                    f"{option} would move every row of the table {name} in each step: put the "
+                    f"table in a parameter group with {option}=0, or set sparse=False"
+                )
+        return cls(RULES[kind], group)
+
+    @property
+    def first_state(self) -> float:
+        return float(self.group.get("initial_accumulator_value", 0))
+
+    def update(self, step: int, rows: Tensor, gradient: Tensor) -> None:
+        """`step` counts from 1, and only steps in which the table had a gradient."""
+        gradient = -gradient if self.group.get("maximize") else gradient
+        self.rule.apply(self.group, step, gradient, *rows.unbind(1))

@@ -1,0 +1,127 @@
+"""All the rows that a node holds: its own, and copies of its wards'. They outlive a generation.
+
+A copy is made whole once, before a generation trains. After that, each snapshot sends it the rows
+that have changed. It takes them in once that snapshot counts.
+"""
+
+import threading
+from collections.abc import Collection, Iterator, Sequence
+
+from torch import Tensor
+
+from ps.errors import weights_not_finite
+from ps.messages import Copy, Fill, Payload, Read
+from ps.plan.model import Plan
+from ps.tables.origin import Origin
+from ps.tables.rows import Ids, from_payload, pack_rows, unpack_rows
+from ps.tables.share import Share
+from ps.tensors import is_finite, raw
+
+_COPY_BYTES = 4 << 20
+
+
+class Store:
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.plan = plan
+        self.lock = threading.Lock()  # the driver reads a checkpoint while training goes on
+        self._rank = rank
+        self._held: dict[int, list[Share]] = {}  # by owner, then by table
+        self._arriving: dict[int, list[Share]] = {}
+        self._wards: Collection[int] = ()
+
+    @property
+    def own(self) -> list[Share]:
+        return self._held.get(self._rank, [])
+
+    @property
+    def bytes(self) -> int:
+        return sum(share.values.nbytes for share in self.own)
+
+    def weights(self, table: int, ids: Ids) -> Tensor:
+        with self.lock:
+            return self.own[table].weights(ids)
+
+    # Starting a generation
+
+    def begin(self, origins: Sequence[Origin | None], first_states: Sequence[float]) -> None:
+        """A table with no origin is about to be filled by the driver."""
+        self._held.clear()
+        if self._rank in self.plan.table_owners:
+            self._held[self._rank] = self._reserve(self._rank)
+            for share, origin, first_state in zip(self.own, origins, first_states, strict=True):
+                share.begin(origin, first_state)
+
+    def fill(self, order: Fill, payload: Payload) -> None:
+        if len(payload):
+            share = self.own[order.table]
+            block = from_payload(payload, share.table, -1, order.planes, share.table.width)
+            share.values[order.start : order.start + len(block), : order.planes] = block
+
+    def rewind(self, snapshot: int, kept: Collection[int]) -> None:
+        """`kept` are the owners whose part of that snapshot is here."""
+        self._drop_all_but(kept)
+        for owner in self._held.keys() & kept:
+            for share in self._held[owner]:
+                share.rewind(snapshot)
+
+    def open(self, snapshot: int | None) -> None:
+        for share in self.own:
+            share.mark(snapshot)
+
+    def keep(self, wards: Collection[int]) -> None:
+        self._wards = wards
+
+    def copy(self, owner: int) -> Iterator[tuple[Copy, Payload]]:
+        """Frames over the rows' own memory, which must not change until they have arrived."""
+        blocks = [
+            (index, start, share.values[start : start + stride])
+            for index, share in enumerate(self._held.get(owner, []))
+            for stride in [max(1, _COPY_BYTES // share.table.row_bytes)]
+            for start in range(0, max(1, len(share.values)), stride)
+        ]
+        for number, (index, start, block) in enumerate(blocks, 1):
+            yield Copy(owner, index, start, last=number == len(blocks)), raw(block)
+
+    def take_copy(self, copy: Copy, payload: Payload) -> None:
+        if (copy.table, copy.start) == (0, 0):
+            self._arriving[copy.owner] = self._reserve(copy.owner)
+        share = self._arriving[copy.owner][copy.table]
+        rows = len(payload) // share.table.row_bytes
+        block = share.values[copy.start : copy.start + rows]
+        block.copy_(from_payload(payload, share.table, *block.shape))
+        if copy.last:
+            self._held[copy.owner] = self._arriving.pop(copy.owner)
+
+    # Snapshots
+
+    def settle(self, snapshot: int | None, kept: Collection[int]) -> None:
+        self._drop_all_but({*kept, *self._wards})
+        for shares in self._held.values():
+            for share in shares:
+                share.settle(snapshot)
+
+    def mark(self, snapshot: int, step: int) -> Payload:
+        """The rows that have changed since the last one."""
+        with self.lock:
+            changes = [share.mark(snapshot) for share in self.own]
+        for share, rows in zip(self.own, changes, strict=True):
+            if not is_finite(rows.values[:, 0]):
+                raise weights_not_finite(share.table.name, step)
+        return pack_rows(changes) if changes else b""
+
+    def take_changes(self, snapshot: int, owner: int, payload: Payload) -> None:
+        changes = unpack_rows(payload, self.plan.layout.tables, whole=True)
+        for share, rows in zip(self._held[owner], changes, strict=True):
+            share.waiting[snapshot] = rows
+
+    def read(self, order: Read) -> Payload:
+        with self.lock:
+            return raw(self.own[order.table].as_marked(order.start, order.stop))
+
+    def _reserve(self, owner: int) -> list[Share]:
+        owners = self.plan.table_owners
+        return [Share(table, owners.index(owner), len(owners)) for table in self.plan.layout.tables]
+
+    def _drop_all_but(self, owners: Collection[int]) -> None:
+        for owner in self._held.keys() - {self._rank, *owners}:
+            del self._held[owner]

@@ -1,0 +1,27 @@
+"""Tensors as bytes, and their types by name."""
+
+import torch
+from torch import Tensor
+
+from ps.messages import Payload
+
+
+def dtype_of(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def raw(tensor: Tensor) -> Payload:
+    """Its own memory, if that is contiguous and on the CPU."""
+    if not tensor.numel():
+        return b""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A sum is far quicker than `isfinite`, which is asked only if the sum overflows."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

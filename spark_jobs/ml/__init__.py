@@ -1,0 +1,1 @@
+"""Spark ML estimators over `Trainer`, and the models that they fit."""

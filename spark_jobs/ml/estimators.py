@@ -1,0 +1,116 @@
+"""`TorchClassifier` and `TorchRegressor`: Params in, a `Trainer`'s fit, a Spark ML model out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyspark.ml import Estimator
+from pyspark.sql import DataFrame
+from torch import Tensor, nn
+
+from ps import Mesh, SettingsError, TrainingError
+from ps.modules import build_model
+from ps.worker.forward import float_type
+from spark_jobs.ml import rows
+from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
+from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model
+from spark_jobs.ml.persistence import Stored
+from spark_jobs.result import Result
+from spark_jobs.trainer import Trainer
+
+
+class _TorchEstimator(EstimatorParams, Stored):
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def _train(self, frame: DataFrame, loss: str, metric: str) -> Result:
+        indicator = self._optional(self.validationIndicatorCol)
+        trainer = Trainer(
+            model=self._model(),
+            loss=loss,
+            optimizer=self._optimizer(),
+            features=self.getFeaturesCol(),
+            label=self.getLabelCol(),
+            weight=self._optional(self.weightCol),
+            batch_size=self.getBatchSize(),
+            epochs=self.getMaxIter(),
+            seed=self.getSeed(),
+            metrics=[metric],
+            mesh=self._mesh(),
+        )
+        return trainer.fit(*rows.split(frame, indicator)) if indicator else trainer.fit(frame)
+
+    def _model(self) -> Model:
+        if not self.isSet(self.model):
+            raise SettingsError(
+                f"{type(self).__name__} has no model: set model to an nn.Module or a function "
+                "that builds one"
+            )
+        return self.getModel()
+
+    def _optimizer(self) -> Callable[[nn.Module], Any]:
+        optimizer, rate = self.getOptimizer(), self.getLearningRate()
+        if isinstance(optimizer, str):
+            kind = OPTIMIZERS[optimizer]
+            return lambda model: kind(model.parameters(), lr=rate)
+        if self.isSet(self.learningRate):
+            raise SettingsError(
+                f"learningRate={rate} would be ignored, as optimizer is a function: set the rate "
+                "in the function, or give the optimizer by name"
+            )
+        return optimizer
+
+    def _mesh(self) -> Mesh:
+        fields, workers = self.getMesh(), self._optional(self.numWorkers)
+        if workers is None:
+            return Mesh(**fields)
+        if fields.get("workers") not in (None, workers):
+            raise SettingsError(
+                f"numWorkers={workers}, but mesh has workers={fields['workers']}: set only one"
+            )
+        return Mesh(**fields | {"workers": workers})
+
+
+class TorchClassifier(_TorchEstimator, ClassifierParams, Estimator[TorchClassifierModel]):
+    """Trains a model that gives a logit for each class, or one logit for two classes.
+
+    It takes its Params as keywords, and `explainParams()` describes them.
+    """
+
+    def _fit(self, dataset: DataFrame) -> TorchClassifierModel:
+        checked = rows.with_classes(dataset, self.getLabelCol())
+        result = self._train(checked, self._loss(dataset), "accuracy")
+        return TorchClassifierModel._of(self, result)
+
+    def _loss(self, frame: DataFrame) -> str:
+        """Only running the model tells how many logits it gives."""
+        model, name = build_model(self._model(), self.getSeed()).eval(), self.getFeaturesCol()
+        batch = rows.sample(frame, name, float_type(model))
+        if batch is None:
+            return "cross_entropy"  # and `Trainer` will say what is wrong with the rows
+        try:
+            with torch.no_grad():
+                output = model(batch)
+        except Exception as error:
+            raise TrainingError(
+                f"the model failed on the first row of column {name!r}, which has shape "
+                f"{tuple(batch.shape[1:])} and type {batch.dtype}: {error!r}"
+            ) from error
+        if not isinstance(output, Tensor) or output.dim() not in (1, 2):
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
+            raise SettingsError(
+                f"the model gave {found} for 2 rows, but a classifier needs a tensor of shape "
+                "(rows, classes), (rows, 1) or (rows)"
+            )
+        return "bce" if output[0].numel() == 1 else "cross_entropy"
+
+
+class TorchRegressor(_TorchEstimator, Estimator[TorchRegressorModel]):
+    """Trains a model by mean squared error, on a label that is a number, an array or a Vector.
+
+    It takes its Params as keywords, and `explainParams()` describes them.
+    """
+
+    def _fit(self, dataset: DataFrame) -> TorchRegressorModel:
+        return TorchRegressorModel._of(self, self._train(dataset, "mse", "rmse"))

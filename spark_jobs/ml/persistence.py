@@ -1,0 +1,137 @@
+"""Saving and loading, through Spark's own file systems, so that a path means what it does there."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TypeVar
+
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+from pyspark.ml.param import Params
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+from pyspark.sql import SparkSession
+
+from ps import SettingsError, StorageError
+from ps.shipping import pickle_code, unpickle_code
+from spark_jobs.launch.failures import summary
+
+FORMAT = 1
+_FILES = "data"  # beside Spark's `metadata`
+_PICKLED = "params.pickle"  # the Params that JSON cannot hold
+
+
+class Stored(Params, MLReadable[Any], MLWritable):
+    """An estimator or a model. One that has more than its Params fills in the two hooks."""
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader[Self]:
+        return _Reader(cls)
+
+    def _write_files(self, folder: Path) -> dict[str, Any]:
+        """Gives what to add to the metadata."""
+        return {}
+
+    def _read_files(self, folder: Path, metadata: dict[str, Any]) -> None:
+        pass
+
+
+S = TypeVar("S", bound=Stored)
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: Stored) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def saveImpl(self, path: str) -> None:
+        """The metadata goes last, so that half a save does not load."""
+        values = {param.name: value for param, value in self._stage._paramMap.items()}
+        plain = {name: value for name, value in values.items() if _is_json(value)}
+        pickled = {name: value for name, value in values.items() if name not in plain}
+        with TemporaryDirectory(prefix="psmesh-") as local, _failing("write", path):
+            target = _Place(self.sparkSession, path)
+            if target.exists():
+                raise StorageError(f"{path} exists: replace it with write().overwrite().save(path)")
+            if pickled:
+                Path(local, _PICKLED).write_bytes(pickle_code(pickled))
+            extra = {"format": FORMAT, "pickledParams": list(pickled)}
+            extra |= self._stage._write_files(Path(local))
+            if any(Path(local).iterdir()):
+                target.upload(Path(local))
+            DefaultParamsWriter.saveMetadata(self._stage, path, self.sc, extra, plain)
+
+
+class _Reader(MLReader[S]):
+    def __init__(self, kind: type[S]) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def load(self, path: str) -> S:
+        with TemporaryDirectory(prefix="psmesh-") as temporary, _failing("read", path):
+            metadata = DefaultParamsReader.loadMetadata(path, self.sc)
+            self._check(path, metadata)
+            local = Path(temporary, _FILES)
+            _Place(self.sparkSession, path).download(local)
+            stage = self._kind()._resetUid(metadata["uid"])
+            DefaultParamsReader.getAndSetParams(stage, metadata)
+            if metadata["pickledParams"]:
+                stage._set(**unpickle_code((local / _PICKLED).read_bytes(), ()))
+            stage._read_files(local, metadata)
+        return stage
+
+    def _check(self, path: str, metadata: dict[str, Any]) -> None:
+        found, wanted = metadata["class"].rpartition(".")[2], self._kind.__name__
+        if found != wanted:
+            raise SettingsError(f"{path} holds a {found}, not a {wanted}: use {found}.load")
+        if metadata["format"] > FORMAT:
+            raise StorageError(f"{path} has format {metadata['format']}: upgrade psmesh to read it")
+
+
+class _Place:
+    """A stage's folder, as Hadoop sees it. `Folder` knows neither `s3a://` nor `fs.defaultFS`."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        jvm: Any = spark._jvm
+        self._path = jvm.org.apache.hadoop.fs.Path
+        self._root = self._path(path)
+        self._files = self._path(self._root, _FILES)
+        settings = spark._jsparkSession.sessionState().newHadoopConf()
+        self._system = self._root.getFileSystem(settings)
+
+    def exists(self) -> bool:
+        return bool(self._system.exists(self._root))
+
+    def upload(self, local: Path) -> None:
+        self._system.copyFromLocalFile(self._path(f"file:{local}"), self._files)
+
+    def download(self, local: Path) -> None:
+        if self._system.exists(self._files):
+            self._system.copyToLocalFile(self._files, self._path(f"file:{local}"))
+
+
+@contextmanager
+def _failing(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, Py4JError, PySparkException) as error:
+        raise StorageError(f"cannot {verb} {path}: {summary(error)}") from None
+
+
+def _is_json(value: object) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,73 @@
+"""What the estimators need of a DataFrame before `Trainer` sees it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pyspark.ml.linalg import Vector
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from torch import Tensor
+
+from ps import DataError, checks
+from spark_jobs.launch.failures import plain_spark_errors
+
+
+def position(frame: DataFrame, name: str) -> int:
+    """As for `Trainer`, letter case does not matter, and a dot is part of the name."""
+    for fold in (str, str.lower):
+        found = [i for i, each in enumerate(frame.columns) if fold(each) == fold(name)]
+        if len(found) > 1:
+            raise DataError(f"{len(found)} columns are called {name!r}: keep only one")
+        if found:
+            return found[0]
+    raise checks.unknown("column", name, frame.columns)
+
+
+def split(frame: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
+    """The training rows, and those that `indicator` holds out."""
+    held, kind = column(frame, indicator)
+    if not isinstance(kind, T.BooleanType):
+        raise DataError(
+            f"column {indicator!r} has type {kind.simpleString()}, but validationIndicatorCol "
+            "must be boolean: cast it"
+        )
+    problem = f"column {indicator!r} holds a null: make it false to train on the row, else true"
+    held = F.coalesce(held, F.raise_error(problem))
+    return frame.where(~held), frame.where(held)
+
+
+def with_classes(frame: DataFrame, name: str) -> DataFrame:
+    """`frame`, but reading it fails at a fractional label, which `bce` would take for a chance."""
+    label, kind = column(frame, name)
+    if not isinstance(kind, T.NumericType | T.BooleanType):
+        raise DataError(
+            f"column {name!r} has type {kind.simpleString()}, but a classifier's label is the "
+            "number of a class, from 0: make one with StringIndexer"
+        )
+    if not isinstance(kind, T.FractionalType):
+        return frame
+    words = F.lit(f"column {name!r} holds "), label.cast("string"), F.lit(", which is not a class")
+    return frame.where(F.when(label % 1 != 0, F.raise_error(F.concat(*words))).otherwise(True))
+
+
+def sample(frame: DataFrame, name: str, floats: torch.dtype) -> Tensor | None:
+    """A batch of the first row, twice. None if there is no such row of numbers."""
+    with plain_spark_errors():
+        row = frame.select(column(frame, name)[0]).first()
+    if row is None or row[0] is None:
+        return None
+    value: Any = row[0].toArray() if isinstance(row[0], Vector) else row[0]
+    try:
+        pair = np.array([value, value])
+        if pair.dtype.kind == "i":
+            return torch.from_numpy(pair)
+        return torch.from_numpy(pair.astype(float)).to(floats)
+    except (TypeError, ValueError):
+        return None
+
+
+def column(frame: DataFrame, name: str) -> tuple[Column, T.DataType]:
+    index = position(frame, name)
+    return F.col(f"`{frame.columns[index].replace('`', '``')}`"), frame.schema[index].dataType

@@ -32,11 +32,12 @@ prepare = [
     VectorAssembler(inputCols=[*numbers, "hues", "grades"], outputCol="joined"),  # 7 + 6 + 7 wide
     StandardScaler(inputCol="joined", outputCol="features", withMean=True),
 ]
+baseline = LogisticRegression(regParam=1e-4)
 network = TorchClassifier(
     model=lambda: MLP([20, 128, 64, 5]), learningRate=3e-3, maxIter=options.epochs, numWorkers=2
 )
 
 accuracy = MulticlassClassificationEvaluator(metricName="accuracy")
-for name, classifier in [("logistic regression", LogisticRegression()), ("network", network)]:
+for name, classifier in [("logistic regression", baseline), ("network", network)]:
     fitted = Pipeline(stages=[*prepare, classifier]).fit(train)
     print(f"{name}: accuracy {accuracy.evaluate(fitted.transform(test)):.3f}")

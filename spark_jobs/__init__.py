@@ -4,12 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spark_jobs.ml.estimators import TorchClassifier, TorchRegressor
+    from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
     from spark_jobs.result import Result, load
     from spark_jobs.trainer import Trainer
 
-__all__ = ["Result", "Trainer", "load"]
+__all__ = [
+    "Result",
+    "TorchClassifier",
+    "TorchClassifierModel",
+    "TorchRegressor",
+    "TorchRegressorModel",
+    "Trainer",
+    "load",
+]
 
-_HOMES = {"Result": "result", "Trainer": "trainer", "load": "result"}
+_HOMES = {
+    "Result": "result",
+    "TorchClassifier": "ml.estimators",
+    "TorchClassifierModel": "ml.models",
+    "TorchRegressor": "ml.estimators",
+    "TorchRegressorModel": "ml.models",
+    "Trainer": "trainer",
+    "load": "result",
+}
 
 
 def __getattr__(name: str) -> Any:

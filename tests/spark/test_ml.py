@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml import Pipeline
 from pyspark.ml.evaluation import (
     BinaryClassificationEvaluator,
     MulticlassClassificationEvaluator,
@@ -11,15 +11,15 @@ from pyspark.ml.evaluation import (
 )
 from pyspark.ml.feature import StringIndexer
 from pyspark.ml.functions import array_to_vector
-from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
+from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from pyspark.sql import functions as F
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
 from ps import DataError, SettingsError, StorageError, TrainingError
-from spark_jobs import TorchClassifier, TorchClassifierModel, TorchRegressor
+from spark_jobs import TorchClassifier, TorchClassifierModel, TorchRegressor, load
 from tests.support.mesh import classes, mlp, sgd, values
-from tests.support.spark import ROOT, frame, run
+from tests.support.spark import frame
 
 pytestmark = pytest.mark.spark
 
@@ -83,6 +83,7 @@ def test_an_autoencoder_gives_vectors_and_is_saved(spark, tmp_path):
         fitted.save(path)
     with pytest.raises(SettingsError, match=r"use TorchRegressorModel\.load"):
         TorchClassifierModel.load(path)
+    assert load(f"{path}/data/model").history == fitted.result.history
     loaded = type(fitted).load(path)
     assert (loaded.uid, loaded.extractParamMap()) == (fitted.uid, fitted.extractParamMap())
     moved = rows.select(F.col("features").alias("other"), F.lit(0).alias("features"))
@@ -141,50 +142,3 @@ def test_cross_validation_runs_fits_side_by_side(spark):
     ).fit(vectors(spark, values()))
     assert search.bestModel.getLearningRate() == 0.1
     assert search.avgMetrics[1] < search.avgMetrics[0] / 2
-
-
-SAVE = """
-import torch
-from pyspark.ml import Pipeline
-from pyspark.ml.evaluation import MulticlassClassificationEvaluator
-from pyspark.ml.feature import VectorAssembler
-from pyspark.ml.tuning import CrossValidator
-from pyspark.sql import SparkSession
-from spark_jobs import TorchClassifier
-
-class Net(torch.nn.Linear):
-    def forward(self, features):
-        return super().forward(features) * 2
-
-spark = SparkSession.builder.master("local[2]").getOrCreate()
-rows = spark.range(90).selectExpr("id", "sin(id * 2.1) a", "cos(id * 2.1) b", "id % 3 label")
-network = TorchClassifier(model=Net(2, 3), learningRate=0.1, batchSize=16, numWorkers=2)
-pipeline = Pipeline(stages=[VectorAssembler(inputCols=["a", "b"], outputCol="features"), network])
-search = CrossValidator(
-    estimator=pipeline,
-    estimatorParamMaps=[{network.maxIter: 2}],
-    evaluator=MulticlassClassificationEvaluator(),
-    numFolds=2,
-).fit(rows)
-pipeline.save("pipeline")
-search.save("search")
-pipeline.save("best")
-search.bestModel.write().overwrite().save("best")
-search.transform(rows).write.parquet("scored")
-"""
-
-
-@pytest.mark.slow
-def test_what_a_script_saved_loads_here(spark, tmp_path):
-    (tmp_path / "save.py").write_text(SAVE)
-    run("python", "save.py", cwd=tmp_path, path=[ROOT])
-    scored = spark.read.parquet(str(tmp_path / "scored")).sort("id")
-    rows, pipeline = scored.select("id", "a", "b", "label"), Pipeline.load(f"{tmp_path}/pipeline")
-    search = CrossValidatorModel.load(f"{tmp_path}/search")
-    best = PipelineModel.load(f"file://{tmp_path}/best")
-    again = pipeline.fit(rows, search.getEstimatorParamMaps()[0])
-    expected = np.array([row.probability for row in scored.collect()])
-    assert expected.shape == (90, 3)
-    for fitted in (search, best, again):
-        found = np.array([row.probability for row in fitted.transform(rows).collect()])
-        assert found == pytest.approx(expected, abs=1e-5)

@@ -4,14 +4,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spark_jobs.ml.estimators import TorchClassifier, TorchRegressor
+    from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
     from spark_jobs.result import Result, load
     from spark_jobs.tracking import MLflow, TensorBoard
     from spark_jobs.trainer import Trainer
 
-__all__ = ["MLflow", "Result", "TensorBoard", "Trainer", "load"]
+__all__ = [
+    "MLflow",
+    "Result",
+    "TensorBoard",
+    "TorchClassifier",
+    "TorchClassifierModel",
+    "TorchRegressor",
+    "TorchRegressorModel",
+    "Trainer",
+    "load",
+]
 
-_HOMES = {"Result": "result", "Trainer": "trainer", "load": "result"}
-_HOMES |= {"MLflow": "tracking", "TensorBoard": "tracking"}
+_HOMES = {
+    "MLflow": "tracking",
+    "Result": "result",
+    "TensorBoard": "tracking",
+    "TorchClassifier": "ml.estimators",
+    "TorchClassifierModel": "ml.models",
+    "TorchRegressor": "ml.estimators",
+    "TorchRegressorModel": "ml.models",
+    "Trainer": "trainer",
+    "load": "result",
+}
 
 
 def __getattr__(name: str) -> Any:

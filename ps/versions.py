@@ -23,12 +23,16 @@ def versions() -> dict[str, str]:
     }
 
 
-def check_versions(theirs: Mapping[str, str], who: str) -> None:
+def mismatch(theirs: Mapping[str, str], who: str) -> str | None:
     """Code travels by pickle, and every replica must round as the others do."""
     ours = versions()
-    if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
-        there, here = (", ".join(f"{n} {found[n]}" for n in differing) for found in (theirs, ours))
-        raise ClusterError(
-            f"{who} runs {there}, but the driver runs {here}: give all hosts the same "
-            "environment. `psmesh doctor` checks each executor"
-        )
+    differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    if not differing:
+        return None
+    there, here = (", ".join(f"{n} {found[n]}" for n in differing) for found in (theirs, ours))
+    return f"{who} runs {there}, but the driver runs {here}: give all hosts the same environment"
+
+
+def check_versions(theirs: Mapping[str, str], who: str) -> None:
+    if problem := mismatch(theirs, who):
+        raise ClusterError(f"{problem}. `psmesh doctor` checks each executor")

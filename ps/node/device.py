@@ -1,34 +1,121 @@
-"""Choosing the device that a replica runs on."""
+"""Choosing the device that a replica runs on.
+
+A cluster manager names a GPU of the host, by index or by UUID. torch numbers only those that
+CUDA_VISIBLE_DEVICES lets through, and that mask may use either kind of name too.
+"""
 
 import os
+import subprocess
 
 import torch
 
 from ps.errors import SettingsError
 
+MASK = "CUDA_VISIBLE_DEVICES"
+_BY_TORCH = "cuda:"  # begins an address that is torch's own number, and not the host's
+
 
 def choose_device(wanted: str, gpu: str | None, rank: int) -> torch.device:
-    """`gpu` is the address that the cluster manager assigned, if it did.
+    """`gpu` is the address that the cluster manager assigned, or one from `gpu_in_turn`.
 
     `auto` takes no GPU but that one, since any other may belong to someone else's task.
     """
     if wanted == "cpu" or (wanted == "auto" and gpu is None):
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if gpu and gpu.startswith("MIG-"):
+        _show_only(gpu)
+    address = gpu or gpu_in_turn(rank)
+    if address is None or not torch.cuda.is_available():
         why = "device='cuda' was asked for" if gpu is None else f"this task was given GPU {gpu}"
+        mask = f" with {MASK}={os.environ[MASK]!r}" if MASK in os.environ else ""
         raise SettingsError(
-            f"{why}, but torch {torch.__version__} finds no GPU here: install a CUDA build, or "
-            "set device='cpu'"
+            f"{why}, but torch {torch.__version__} finds no GPU here{mask}: install a CUDA build "
+            "and NVIDIA's driver, or set device='cpu'"
         )
-    index = rank % torch.cuda.device_count() if gpu is None else visible_index(gpu)
+    index = visible_index(address)
+    if index >= torch.cuda.device_count():
+        raise _unseen(address)
     return torch.device("cuda", index)
 
 
+def gpu_in_turn(turn: int) -> str | None:
+    """An address for processes that have the host to themselves, and take its GPUs in turn."""
+    return f"{_BY_TORCH}{turn % torch.cuda.device_count()}" if torch.cuda.is_available() else None
+
+
 def visible_index(gpu: str) -> int:
-    """Addresses name the host's GPUs, while torch counts only those in CUDA_VISIBLE_DEVICES."""
-    mask = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    """torch's number for the GPU at this address."""
+    if gpu.startswith(_BY_TORCH):
+        return int(gpu.removeprefix(_BY_TORCH))
+    mask = _mask()
     if gpu in mask:
         return mask.index(gpu)
-    if gpu.isdigit():
+    if not gpu.isdigit():
+        return _index_of_uuid(gpu)
+    if not mask:
         return int(gpu)
-    raise SettingsError(f"GPU {gpu} is neither an index nor an entry of CUDA_VISIBLE_DEVICES")
+    if all(entry.isdigit() for entry in mask):
+        raise _unseen(gpu)  # torch's GPU of that number is another, which another task may hold
+    return _index_of_uuid(_uuid_on_host(gpu))
+
+
+def _mask() -> list[str]:
+    return [entry.strip() for entry in os.environ.get(MASK, "").split(",") if entry.strip()]
+
+
+def _index_of_uuid(uuid: str) -> int:
+    """As in the mask, a UUID's first few digits will do."""
+    digits = uuid.lower().removeprefix("gpu-")
+    matching = [
+        index
+        for index in range(torch.cuda.device_count())
+        if str(torch.cuda.get_device_properties(index).uuid).startswith(digits)
+    ]
+    if not matching:
+        raise _unseen(uuid)
+    if len(matching) > 1:
+        raise SettingsError(
+            f"this task was given GPU {uuid}, but {len(matching)} GPUs' UUIDs begin so: have the "
+            "discovery script give whole UUIDs"
+        )
+    return matching[0]
+
+
+def _uuid_on_host(index: str) -> str:
+    """CUDA cannot see past the mask, but nvidia-smi can."""
+    command = ["nvidia-smi", f"--id={index}", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(command, text=True, timeout=60).strip()
+    except (OSError, subprocess.SubprocessError) as error:
+        raise SettingsError(
+            f"this task was given GPU {index}, {MASK} holds UUIDs, and nvidia-smi cannot say which "
+            f"is meant ({error}): have the discovery script give UUIDs"
+        ) from None
+
+
+def _show_only(instance: str) -> None:
+    """CUDA may show a process just one MIG instance, and reads the mask once, when it starts."""
+    mask = _mask()
+    if len(mask) == 1 and _same_uuid(mask[0], instance):
+        os.environ[MASK] = instance
+    elif torch.cuda.is_initialized():
+        raise SettingsError(
+            f"this task was given {instance}, but an earlier task has started CUDA in its process, "
+            "which cannot change its MIG instance: set spark.python.worker.reuse=false"
+        )
+    elif MASK not in os.environ or any(_same_uuid(entry, instance) for entry in mask):
+        os.environ[MASK] = instance
+    else:
+        raise _unseen(instance)
+
+
+def _same_uuid(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)
+
+
+def _unseen(gpu: str) -> SettingsError:
+    mask = f" that {MASK}={os.environ[MASK]!r} shows" if MASK in os.environ else " here"
+    return SettingsError(
+        f"this task was given GPU {gpu}, which is not among the GPUs{mask}: have the discovery "
+        "script list only GPUs that the executor can use, by the host's indexes or by UUID"
+    )

@@ -42,6 +42,10 @@ def translate(error: Exception) -> MeshError:
             f"the executors' Python cannot import {missing[1]}: install psmesh there, and point "
             "PYSPARK_PYTHON at that interpreter"
         )
+    if differing := re.search(r"Python in worker has different version.*?in driver:? \S*\d", text):
+        return ClusterError(
+            f"{differing[0]}: point PYSPARK_PYTHON at an environment like the driver's"
+        )
     if _TRACEBACK not in text and re.search(r"Job \d+ cancelled|SparkContext", text):
         return ClusterError(f"Spark stopped the job: {text}")
     return (ClusterError if is_passing(error) else DataError)(f"a Spark job failed: {text}")

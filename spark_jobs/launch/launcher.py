@@ -5,52 +5,31 @@ an executor dies, as the stage's retry gives the free slot to a twin of a live t
 node has neither fault: the survivors run on, and only the lost node is submitted again.
 """
 
-import secrets
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pyspark import InheritableThread
+from py4j.protocol import Py4JError
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from ps import ClusterError, DataError, Mesh, MeshError
+from ps import DataError, Mesh, MeshError
 from ps.coordinator.world import Lost, Member
 from ps.launcher import Report
 from ps.node.ticket import Ticket
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import failures, slots
+from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
+from spark_jobs.launch.jobs import Job, end_all
 from spark_jobs.launch.python import map_batches
 from spark_jobs.launch.task import MEMBER, node_task
 
+log = logging.getLogger("psmesh")
+
 _PREPARE = -1  # the job that deals out the rows, where a rank would stand
-_PARTING_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
-
-
-class _Job:
-    """A thread whose Spark jobs carry a tag of their own, so that only they are cancelled."""
-
-    def __init__(self, context: Any, title: str, work: Callable[["_Job"], None]) -> None:
-        self.tag = f"psmesh-{secrets.token_hex(8)}"
-        self.cancelled = threading.Event()
-        self._context = context
-
-        def run() -> None:
-            with suppress(Exception):  # then the JVM is gone, and `work` is about to say so
-                context.addJobTag(self.tag)
-                context.setJobDescription(f"psmesh {title}")
-            work(self)
-
-        self.thread = InheritableThread(run, name=f"psmesh {title}", daemon=True)
-
-    def cancel(self) -> None:
-        self.cancelled.set()
-        if self.thread.is_alive():
-            with suppress(Exception):  # no JVM, no job
-                self._context.cancelJobsWithTag(self.tag)
 
 
 class SparkLauncher:
@@ -61,18 +40,13 @@ class SparkLauncher:
         self._batch_size = batch_size
         self._context: Any = rows.sparkSession.sparkContext
         self._lock = threading.RLock()
-        self._current: dict[int, _Job] = {}  # by rank
-        self._jobs: list[_Job] = []
+        self._current: dict[int, Job] = {}  # by rank
+        self._jobs: list[Job] = []
         self._queued = False
         self._looked = (0.0, False)  # when `is_preparing` last asked Spark, and the answer
 
     def hosts(self) -> tuple[str, str]:
-        """Executors already reach the driver at Spark's own address for it."""
-        if slots.is_local(self._context):
-            return "127.0.0.1", "127.0.0.1"
-        conf = self._context.getConf()
-        host = conf.get("spark.driver.host").strip("[]")
-        return conf.get("spark.driver.bindAddress", host).strip("[]"), host
+        return driver_hosts(self._context)
 
     def choose_workers(self, preferred: int | None) -> int:
         return slots.choose_workers(self._context, self._mesh, self._batch_size, preferred)
@@ -83,11 +57,15 @@ class SparkLauncher:
 
     def launch(self, workers: int, servers: int, incarnation: int) -> None:
         with self._lock:
-            self._cancel_all()
-            self._start(_PREPARE, "rows", partial(self._prepare, workers, servers, incarnation))
+            ended = self._cancel(*self._current)
+            self._start(
+                _PREPARE, "rows", partial(self._prepare, workers, servers, incarnation), ended
+            )
 
     def replace(self, member: Member) -> None:
-        self._start(member.rank, f"node {member.rank}", partial(self._run_node, member))
+        with self._lock:
+            ended = self._cancel(member.rank)  # a frozen task would keep its slot
+            self._start(member.rank, f"node {member.rank}", partial(self._run_node, member), ended)
 
     def is_preparing(self) -> bool:
         if time.monotonic() - self._looked[0] > 0.5:
@@ -97,34 +75,30 @@ class SparkLauncher:
 
     def close(self) -> None:
         with self._lock:
-            if preparing := self._current.get(_PREPARE):
-                preparing.cancel()
-        deadline = time.monotonic() + _PARTING_SECONDS
-        for job in self._jobs:
-            job.thread.join(max(0, deadline - time.monotonic()))
-        while alive := [job for job in self._jobs if job.thread.is_alive()]:
-            for job in alive:  # again and again, as a job may be submitted just after its cancel
-                job.cancel()
-            alive[0].thread.join(0.2)
+            self._cancel(_PREPARE)
+        end_all(self._jobs)
         slots.GATE.leave(self)
 
-    def _start(self, rank: int, title: str, work: Callable[[_Job], None]) -> None:
-        with self._lock:
-            if old := self._current.get(rank):
-                old.cancel()  # a frozen task would keep its slot
-            job = self._current[rank] = _Job(self._context, title, work)
-            self._jobs = [*(each for each in self._jobs if each.thread.is_alive()), job]
+    def _start(self, rank: int, title: str, work: Callable[[Job], None], ended: list[Job]) -> None:
+        def run(job: Job) -> None:
             try:
-                job.thread.start()
-            except Exception as error:
-                self._jobs.remove(job)
-                raise ClusterError(f"Spark has stopped: {failures.summary(error)}") from None
+                drop_silent_executors(self._context, ended, self._mesh.heartbeat_timeout)
+            except Py4JError as error:  # then Spark's own timeouts must do
+                log.warning("cannot check the executors: %s", failures.summary(error))
+            if not job.cancelled.is_set():
+                work(job)
 
-    def _cancel_all(self) -> None:
-        while self._current:
-            self._current.popitem()[1].cancel()
+        job = self._current[rank] = Job(self._context, title, run)
+        job.start()
+        self._jobs = [*(each for each in self._jobs if each.thread.is_alive()), job]
 
-    def _prepare(self, workers: int, servers: int, incarnation: int, job: _Job) -> None:
+    def _cancel(self, *ranks: int) -> list[Job]:
+        jobs = [self._current.pop(rank) for rank in ranks if rank in self._current]
+        for job in jobs:
+            job.cancel()
+        return jobs
+
+    def _prepare(self, workers: int, servers: int, incarnation: int, job: Job) -> None:
         try:
             self._queued = True
             slots.GATE.enter(self, workers, servers, slots.Slots.of(self._context), job.cancelled)
@@ -136,6 +110,7 @@ class SparkLauncher:
             if rdd.getNumPartitions() != workers:  # Spark has found that there is nothing to deal
                 raise DataError("the training data has no rows")
             partitions = [(rdd, i) for i in range(workers)] + self._server_partitions(servers)
+            job.stop_tagging()
             with self._lock:
                 if not job.cancelled.is_set():
                     self._partitions = partitions
@@ -157,7 +132,7 @@ class SparkLauncher:
             rdd = rdd.withResources(profile._java_resource_profile)
         return [(rdd, i) for i in range(servers)]
 
-    def _run_node(self, member: Member, job: _Job) -> None:
+    def _run_node(self, member: Member, job: Job) -> None:
         outcome: Lost | Exception = Lost(member, "its task ended")
         try:
             self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
@@ -174,13 +149,8 @@ class SparkLauncher:
 
     def _upstream_is_running(self) -> bool:
         """Has a task been started in any stage of ours, other than a node's own?"""
-        tracker = self._context._jsc.sc().statusTracker()
-        for rank, job in list(self._current.items()):
-            for number in tracker.getJobIdsForTag(job.tag):
-                found = tracker.getJobInfo(number)
-                stages = sorted(found.get().stageIds()) if found.isDefined() else []
-                for stage in stages if rank == _PREPARE else stages[:-1]:
-                    info = tracker.getStageInfo(stage)
-                    if info.isDefined() and info.get().numActiveTasks():
-                        return True
-        return False
+        return any(
+            stage.numActiveTasks()
+            for rank, job in list(self._current.items())
+            for stage in job.stages(slice(None if rank == _PREPARE else -1))
+        )

@@ -9,8 +9,9 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
-from spark_jobs.launch.slots import is_local
+from spark_jobs.launch.slots import has_executors, is_local
 
+OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager shares out GPUs
 _SWAPPING = threading.Lock()
 
 
@@ -22,10 +23,12 @@ def map_batches(
     """In local mode it runs on this interpreter, not the `python3` on PATH, which may lack us."""
     context = frame.sparkSession.sparkContext
     with _SWAPPING:
-        chosen = context.pythonExec
+        python, environment = context.pythonExec, context.environment
         if is_local(context) and "PYSPARK_PYTHON" not in os.environ:
             context.pythonExec = sys.executable
+        if not has_executors(context):
+            context.environment = {**environment, OWNS_HOST: "1"}
         try:
             return frame.mapInArrow(lambda batches: function(batches), schema)
         finally:
-            context.pythonExec = chosen
+            context.pythonExec, context.environment = python, environment

@@ -29,23 +29,42 @@ class Slots:
         def number(key: str, default: float = 0) -> float:
             return float(conf.get(key) or default)
 
-        jvm = context._jsc.sc()
-        present = jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile())
+        present = registered(context)
         simulated = re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", str(context.master))
-        if is_local(context) and not simulated:
+        if not has_executors(context):
             return cls(present, exact=True)
         cores = number("spark.executor.cores", int(simulated[2]) if simulated else 1)
         each = any_kind = int(cores // number("spark.task.cpus", 1))
         if gpu_share := number("spark.task.resource.gpu.amount"):
-            each = min(each, int(number("spark.executor.resource.gpu.amount") / gpu_share))
+            gpus = int(number("spark.executor.resource.gpu.amount"))
+            # A task's fraction never spans two GPUs.
+            each = min(each, gpus * int(1 / gpu_share) if gpu_share < 1 else int(gpus / gpu_share))
         if simulated:
             started = int(simulated[1]) * int(int(simulated[2]) // cores)
             return cls(started * each, True, started * (any_kind - each))
         executors = number("spark.executor.instances") or number("spark.cores.max") // cores
-        if (conf.get("spark.dynamicAllocation.enabled") or "").lower() == "true":
-            executors = number("spark.dynamicAllocation.maxExecutors", executors)
+        if is_dynamic(context):
+            first = (number(f"spark.dynamicAllocation.{n}Executors") for n in ("min", "initial"))
+            executors = number("spark.dynamicAllocation.maxExecutors", max(1, executors, *first))
         count = max(present, int(executors) * each)
         return cls(count, False, count // max(1, each) * (any_kind - each))
+
+
+def registered(context: SparkContext) -> int:
+    """The slots of the executors that are there now, busy or not."""
+    jvm = context._jsc.sc()
+    return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
+
+
+def is_dynamic(context: SparkContext) -> bool:
+    """Do executors come only once there are tasks for them?"""
+    enabled = context.getConf().get("spark.dynamicAllocation.enabled") or ""
+    return has_executors(context) and enabled.lower() == "true"
+
+
+def has_executors(context: SparkContext) -> bool:
+    """`local[N]` has none: its tasks are threads of the driver's JVM."""
+    return not re.fullmatch(r"local(\[.*)?", str(context.master))
 
 
 def is_local(context: SparkContext) -> bool:
@@ -56,8 +75,7 @@ def is_local(context: SparkContext) -> bool:
 def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
     """For a server's task, if tasks get GPUs. `local[N]` has no profiles."""
     conf = context.getConf()
-    threads_only = re.fullmatch(r"local(\[.*)?", str(context.master))
-    if threads_only or not float(conf.get("spark.task.resource.gpu.amount") or 0):
+    if not has_executors(context) or not float(conf.get("spark.task.resource.gpu.amount") or 0):
         return None
     cpus = TaskResourceRequests().cpus(int(float(conf.get("spark.task.cpus") or 1)))
     return ResourceProfileBuilder().require(cpus).build

@@ -1,18 +1,22 @@
 """What runs inside a Spark task."""
 
+import gc
 import os
 import socket
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import torch
 from pyspark import TaskContext
 
+from ps.node.device import gpu_in_turn
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
 from ps.worker.spool import Chunk
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import VALIDATION
+from spark_jobs.launch.python import OWNS_HOST
 
 # Every launch of a rank runs the same closure, so it learns which it is from its job.
 MEMBER = "psmesh.member"
@@ -25,25 +29,42 @@ def node_task(
     context = TaskContext.get()
     assert context is not None
     rank, incarnation = map(int, (context.getLocalProperty(MEMBER) or "").split())
-    seat = Seat(
+    seat = take_seat(rank, incarnation)
+    if decoder is None:  # as on a cluster, where a server asks for none
+        seat = replace(seat, gpu=None)
+    run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
+    if torch.cuda.is_initialized():  # this process stays, while the GPU goes to another task
+        gc.collect()
+        torch.cuda.empty_cache()
+    yield from ()
+
+
+def take_seat(rank: int, incarnation: int) -> Seat:
+    return Seat(
         rank,
         incarnation,
         host=socket.gethostname(),
         executor=str(os.getppid()),  # each executor forks its Python workers from one daemon
-        gpu=claim_resources(),
+        gpu=claim_resources(turn=rank),
         scratch=os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None,
     )
-    run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
-    yield from ()
 
 
-def claim_resources() -> str | None:
-    """Use as many threads as the task has cores, and return the address of its GPU."""
+def claim_resources(turn: int | None = None) -> str | None:
+    """Use as many threads as the task has cores, and return the address of its GPU.
+
+    In local mode, where Spark assigns none, tasks take the visible GPUs in turn: by partition,
+    unless `turn` is given.
+    """
     context = TaskContext.get()
     assert context is not None
     torch.set_num_threads(max(1, int(context.cpus())))
     gpu = context.resources().get("gpu")
-    return gpu.addresses[0] if gpu and gpu.addresses else None
+    if gpu and gpu.addresses:
+        return gpu.addresses[0]
+    if OWNS_HOST not in os.environ:
+        return None
+    return gpu_in_turn(context.partitionId() if turn is None else turn)
 
 
 def _chunks(decoder: Decoder, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:

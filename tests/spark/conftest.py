@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support.spark import ENVIRONMENT
+from tests.support.standalone import standalone
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +22,13 @@ def spark(tmp_path_factory):
     )
     with builder.getOrCreate() as session:
         yield session
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A standalone master, and three hosts for workers. It never gives up on one by itself."""
+    try:
+        with standalone(tmp_path, hosts=3, settings=["spark.worker.timeout=1000"]) as made:
+            yield made
+    except PermissionError as error:
+        pytest.skip(str(error))

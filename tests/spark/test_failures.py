@@ -68,6 +68,7 @@ fit(frame(spark, classes()), layer, workers=2, run_dir="run", callbacks=[die_onc
 """
 
 
+@pytest.mark.slow
 def test_a_killed_executor_and_then_a_killed_driver(rows, tmp_path):
     (tmp_path / "job.py").write_text(KILLED_EXECUTOR_THEN_DRIVER)
     for name in ("first", "second"):
@@ -108,6 +109,7 @@ assert [record["rows"] for record in result.history] == [200] * 5
 """
 
 
+@pytest.mark.slow
 def test_a_source_that_gives_other_rows_once_an_executor_is_killed(tmp_path):
     (tmp_path / "job.py").write_text(FICKLE_SOURCE)
     job = run("spark-submit", "--master", LOCAL_CLUSTER, "job.py", cwd=tmp_path, path=[ROOT])

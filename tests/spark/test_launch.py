@@ -17,7 +17,7 @@ from ps import ClusterError, DataError, Mesh, SettingsError, TrainingError
 from spark_jobs import Trainer
 from tests.support.faults import Saboteur, eventually, fragile, is_gone
 from tests.support.mesh import assert_close, assert_same_bits, classes, mlp, plain, sgd
-from tests.support.spark import frame
+from tests.support.spark import ROOT, confs, frame, run
 
 pytestmark = pytest.mark.spark
 
@@ -99,6 +99,27 @@ def test_how_many_workers_start(spark, tmp_path, mesh, batch_size, workers):
         frame(spark, classes())
     )
     assert len(layer.trained()) == workers
+
+
+@pytest.mark.slow
+def test_a_slot_that_never_comes_free(spark, tmp_path, caplog):
+    """Nodes that run, and wait for the last one, must not pass for work on the rows."""
+
+    def hold(number):
+        (tmp_path / f"held-{number}").touch()
+        return eventually((tmp_path / "go").exists, 200)
+
+    rows, mesh = frame(spark, classes()), Mesh(workers=4, min_workers=3, start_timeout=8)
+    trainer(workers=4).fit(rows)  # so that no Python worker has to start within the timeout
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(spark.sparkContext.parallelize([0], 1).map(hold).collect)
+        eventually((tmp_path / "held-0").exists)
+        try:
+            Trainer(model=mlp(), loss="cross_entropy", mesh=mesh).fit(rows)
+        finally:
+            (tmp_path / "go").touch()
+        assert other.result() == [True]
+    assert "4 task slots are needed, but after start_timeout=8 s only 3" in caplog.text
 
 
 @pytest.mark.parametrize("workers", [2, 3], ids=["slots for both", "slots for one"])
@@ -203,3 +224,25 @@ def test_servers_need_slots_too(spark):
         Trainer(model=mlp(), loss="mse", mesh=Mesh(workers=3, servers=2)).fit(
             frame(spark, classes())
         )
+
+
+TWO_CPUS_A_TASK = """
+from pyspark.sql import SparkSession
+from tests.spark.test_launch import *
+
+def note_threads(layer, inputs):
+    open(f"threads-{os.getpid()}-{torch.get_num_threads()}", "w").close()
+
+model = mlp()
+model.register_forward_pre_hook(note_threads)
+rows = frame(SparkSession.builder.getOrCreate(), classes())
+Trainer(model=model, loss="cross_entropy").fit(rows)
+"""
+
+
+@pytest.mark.slow
+def test_two_cpus_a_task_halve_the_workers_and_double_their_threads(tmp_path):
+    (tmp_path / "job.py").write_text(TWO_CPUS_A_TASK)
+    options = ["--master", "local[4]", *confs("spark.task.cpus=2")]
+    run("spark-submit", *options, "job.py", cwd=tmp_path, path=[ROOT])
+    assert [path.name.split("-")[2] for path in tmp_path.glob("threads-*")] == ["2", "2"]

@@ -18,6 +18,13 @@ class Host:
     address: str
     interface: str
 
+    @property
+    def name(self):
+        return f"host{self.address.rpartition('.')[2]}"
+
+    def holds(self, pid):
+        return os.path.samefile(f"/proc/{pid}/ns/net", f"/run/netns/{self.namespace}")
+
     def ip(self, command):
         subprocess.run(["ip", "-n", self.namespace, *command.split()], check=True)
 

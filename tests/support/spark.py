@@ -1,6 +1,8 @@
 """DataFrames from arrays, and commands in processes of their own."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ LOCAL_CLUSTER = "local-cluster[2,1,1024]"
 # A JVM that lives for seconds starts much sooner without the optimising compiler.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 ENVIRONMENT = {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
     "SPARK_LOCAL_IP": "127.0.0.1",
     "SPARK_SUBMIT_OPTS": f"{QUICK_JVM} -Dspark.ui.enabled=false",
 }
@@ -44,19 +47,39 @@ def write_parquet(path, columns):
     pq.write_table(pa.table({name: list(values) for name, values in columns.items()}), path)
 
 
-class Command:
-    """Its output goes to a file, and every process that it starts is noted."""
+def confs(*settings):
+    return [word for setting in settings for word in ("--conf", setting)]
 
-    def __init__(self, arguments, cwd, path=()):
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("PYSPARK_")}
-        environment |= ENVIRONMENT | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, path))
+
+def event_log(folder):
+    """The settings that have Spark write its events to one plain file in `folder`."""
+    folder.mkdir()
+    plain = ["enabled=true", "compress=false", "rolling.enabled=false", f"dir={folder}"]
+    return [f"spark.eventLog.{setting}" for setting in plain]
+
+
+def events(folder, kind):
+    (log,) = (path for path in folder.iterdir() if not path.name.startswith("."))
+    logged = map(json.loads, log.read_text().splitlines())
+    return [event for event in logged if event["Event"] == f"SparkListener{kind}"]
+
+
+class Command:
+    """Its output goes to a file, and every process that it starts is noted.
+
+    `inside` is a command that sets the scene, and then becomes this one.
+    """
+
+    def __init__(self, arguments, cwd, path=(), inside=(), environment=None):
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("PYSPARK_")}
+        variables |= ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+        variables |= {name: str(value) for name, value in (environment or {}).items()}
         self._log = Path(cwd) / f"output-{time.monotonic_ns()}.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [BIN / arguments[0], *map(str, arguments[1:])],
+                [*inside, BIN / arguments[0], *map(str, arguments[1:])],
                 cwd=cwd,
-                env=environment,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -89,6 +112,16 @@ class Command:
         assert self.started
         eventually(lambda: all(is_gone(process.pid) for process in self.started))
 
+    def kill(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGSTOP)  # or it might start another child meanwhile
+            self._note_children()
+        self.process.kill()
+        self.process.wait()
+        for process in self.started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def _note_children(self):
         time.sleep(0.1)
         with suppress(psutil.NoSuchProcess):
@@ -97,20 +130,16 @@ class Command:
 
 
 @contextmanager
-def running(*arguments, cwd, path=()):
-    command = Command(arguments, cwd, path)
+def running(*arguments, cwd, **options):
+    command = Command(arguments, cwd, **options)
     try:
         yield command
     finally:
-        command.process.kill()
-        command.process.wait()
-        for process in command.started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        command.kill()
 
 
-def run(*arguments, cwd, path=(), status=0):
-    with running(*arguments, cwd=cwd, path=path) as command:
+def run(*arguments, cwd, status=0, **options):
+    with running(*arguments, cwd=cwd, **options) as command:
         assert command.wait() == status, command.output[-5000:]
         command.assert_nothing_left()
     return command

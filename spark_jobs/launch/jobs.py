@@ -1,0 +1,67 @@
+"""Spark jobs that run in the background."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pyspark import InheritableThread
+
+from ps import ClusterError
+from spark_jobs.launch import failures
+
+_PARTING_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
+
+
+class Job:
+    """A thread whose Spark jobs carry a tag of their own, so that only they are cancelled."""
+
+    def __init__(self, context: Any, title: str, work: Callable[["Job"], None]) -> None:
+        self.cancelled = threading.Event()
+        self._tag = f"psmesh-{secrets.token_hex(8)}"
+        self._context = context
+
+        def run() -> None:
+            with suppress(Exception):  # then the JVM is gone, and `work` is about to say so
+                context.addJobTag(self._tag)
+                context.setJobDescription(f"psmesh {title}")
+            work(self)
+
+        self.thread = InheritableThread(run, name=f"psmesh {title}", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self.thread.start()
+        except Exception as error:
+            raise ClusterError(f"Spark has stopped: {failures.summary(error)}") from None
+
+    def stop_tagging(self) -> None:
+        """Call it on this job's thread before starting other jobs, which would inherit the tag."""
+        self._context.removeJobTag(self._tag)
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        if self.thread.is_alive():
+            with suppress(Exception):  # no JVM, no job
+                self._context.cancelJobsWithTag(self._tag)
+
+    def stages(self, part: slice) -> Iterator[Any]:
+        """A `SparkStageInfo` for this part of each job's stages. The last is the job's own."""
+        tracker = self._context._jsc.sc().statusTracker()
+        for number in tracker.getJobIdsForTag(self._tag):
+            found = tracker.getJobInfo(number)
+            for stage in sorted(found.get().stageIds())[part] if found.isDefined() else []:
+                if (info := tracker.getStageInfo(stage)).isDefined():
+                    yield info.get()
+
+
+def end_all(jobs: Sequence[Job]) -> None:
+    deadline = time.monotonic() + _PARTING_SECONDS
+    for job in jobs:
+        job.thread.join(max(0, deadline - time.monotonic()))
+    while alive := [job for job in jobs if job.thread.is_alive()]:
+        for job in alive:  # again and again, as a job may be submitted just after its cancel
+            job.cancel()
+        alive[0].thread.join(0.2)

@@ -1,0 +1,119 @@
+"""A real standalone cluster, across network namespaces, and with no shared `run_dir`."""
+
+import json
+import re
+
+import pytest
+
+from spark_jobs import load
+from tests.spark.test_failures import fit
+from tests.support.faults import Saboteur, fragile
+from tests.support.mesh import assert_same_bits, classes
+from tests.support.spark import event_log, events, frame
+
+pytestmark = [pytest.mark.spark, pytest.mark.slow, pytest.mark.timeout(400)]
+
+JOB = """
+import json, os, sys, time
+from pathlib import Path
+from pyspark.sql import SparkSession
+from tests.spark.test_failures import *
+
+notes, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+run_dir = os.path.abspath("run")
+
+def pause():
+    assert not os.path.exists(run_dir)
+    eventually((notes / "go").exists, 200)
+
+spark = SparkSession.builder.getOrCreate()
+layer = Saboteur(notes, {18: pause}, delay=0.01)
+fit(frame(spark, classes()).repartition(8), layer, run_dir=run_dir, **settings)
+"""
+
+
+class Job:
+    """It pauses in the middle of its third epoch, until `go`."""
+
+    def __init__(self, cluster, folder, spark_settings, **settings):
+        self._notes = folder / "notes"
+        self._notes.mkdir()
+        self._events = folder / "events"
+        self._run_dir = cluster.private / "run"
+        self.layer = Saboteur(self._notes)
+        (cluster.private / "job.py").write_text(JOB)
+        arguments = ["job.py", self._notes, json.dumps(settings)]
+        spark_settings = [*spark_settings, *event_log(self._events)]
+        self.command = cluster.start("spark-submit", *arguments, settings=spark_settings)
+        self.command.wait_for(lambda: any(self._notes.glob("strike*")))
+
+    def finish(self):
+        (self._notes / "go").touch()
+        assert self.command.wait() == 0, self.command.output[-5000:]
+        return load(self._run_dir / "model", model=fragile)
+
+    def events(self, kind):
+        return events(self._events, kind)
+
+
+def test_a_host_is_cut_off_and_a_spare_one_takes_over(spark, cluster, tmp_path):
+    """The lost host has shuffle output, and a free slot. Spark never gives up on it by itself."""
+    *first, spare = cluster.hosts
+    for host in first:
+        cluster.add_worker(host, cores=2)
+    settings = ["spark.network.timeout=1000s", "spark.rpc.askTimeout=20s"]
+    job = Job(cluster, tmp_path, settings, workers=3, mesh={"heartbeat_timeout": 8})
+    lost, kept = sorted(first, key=lambda host: sum(map(host.holds, job.layer.trained())))
+    before = job.layer.trained()
+    assert [sum(map(host.holds, before)) for host in (lost, kept)] == [1, 2]
+
+    cluster.cut_off(lost)
+    cluster.add_worker(spare)
+    result = job.finish()
+
+    assert re.search(rf"worker \d on {lost.name} was lost: silent", job.command.output)
+    assert f"on {lost.address} has not answered for 4 s" in job.command.output
+    assert "from the snapshot at" in job.command.output
+    assert len(job.layer.trained() - before) == 1, "the survivors kept their processes"
+    assert [record["recoveries"] for record in result.history] == [0, 0, 1, 0, 0]
+    ended = [
+        event for event in job.events("TaskEnd") if event["Task End Reason"]["Reason"] == "Success"
+    ]
+    hosts = {
+        kind: {event["Task Info"]["Host"] for event in ended if event["Task Type"] == kind}
+        for kind in ("ShuffleMapTask", "ResultTask")
+    }
+    assert {lost.address, spare.address} <= hosts["ShuffleMapTask"], "its output was made again"
+    assert spare.address in hosts["ResultTask"]
+    assert_same_bits(result.model, fit(frame(spark, classes())).model)
+
+
+def test_speculative_twins_change_nothing(spark, cluster, tmp_path):
+    """Spark starts a twin only on another host, and for a lone task only past this threshold."""
+    for host in cluster.hosts[:2]:
+        cluster.add_worker(host, cores=2)
+    settings = ["spark.speculation=true", "spark.speculation.task.duration.threshold=20s"]
+    job = Job(cluster, tmp_path, settings, workers=2)
+    job.command.wait_for(lambda: cluster.python_processes_linked_to_head() == 4)
+    result = job.finish()
+    starts = [event["Task Info"] for event in job.events("TaskStart")]
+    assert any(task["Speculative"] for task in starts)
+    assert len(job.layer.trained()) == 2
+    assert [record["recoveries"] for record in result.history] == [0] * 5
+    assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)
+
+
+def test_dynamic_allocation_from_no_executors(spark, cluster, tmp_path):
+    """Executors that hold a node outlast the idle timeout, and no count of them is configured."""
+    for host in cluster.hosts[:2]:
+        cluster.add_worker(host)
+    dynamic = ["enabled=true", "shuffleTracking.enabled=true", "executorIdleTimeout=1s"]
+    settings = [f"spark.dynamicAllocation.{setting}" for setting in dynamic]
+    job = Job(cluster, tmp_path, [*settings, "spark.executor.cores=1"], workers=2)
+    result = job.finish()
+    first_job = min(event["Submission Time"] for event in job.events("JobStart"))
+    added = [e["Timestamp"] for e in job.events("ExecutorAdded") if e["Executor ID"] != "driver"]
+    assert len(added) >= 2
+    assert min(added) > first_job, "executors came only when tasks asked for them"
+    assert [record["recoveries"] for record in result.history] == [0] * 5
+    assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)

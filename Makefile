@@ -3,8 +3,9 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export SPARK_LOCAL_IP ?= 127.0.0.1
 MASTER ?= local[2]
+MATRIX ?= build
 
-.PHONY: demo test test-slow lint benchmark setup java fashion-mnist
+.PHONY: demo test test-slow test-matrix lint benchmark setup java fashion-mnist
 
 demo: setup fashion-mnist
 	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
@@ -16,6 +17,27 @@ test: setup
 
 test-slow: setup
 	$(VENV)/bin/pytest -m slow
+
+# Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
+test-matrix:
+	$(MAKE) --keep-going matrix-oldest-spark matrix-newest-spark matrix-oldest-torch
+
+oldest = $(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml).*
+%-oldest-spark: RELEASE = $(call oldest,pyspark)
+%-newest-spark: RELEASE = pyspark
+%-oldest-torch: RELEASE = $(call oldest,torch)
+%-spark: UNPINNED = pyspark|py4j
+%-torch: UNPINNED = torch
+%-spark: TESTS = tests/spark
+%-torch: TESTS = tests/unit tests/mesh tests/simulator
+
+# pip runs every time, so that the venv follows this checkout and the newest release.
+matrix-%: java
+	test -x $(MATRIX)/$*/bin/pip || $(PYTHON) -m venv $(MATRIX)/$*
+	grep -Ev '^($(UNPINNED))==' constraints.txt > $(MATRIX)/$*/constraints.txt
+	$(MATRIX)/$*/bin/pip install --quiet --constraint $(MATRIX)/$*/constraints.txt \
+		--upgrade '$(RELEASE)' --editable '.[dev]'
+	$(MATRIX)/$*/bin/pytest $(TESTS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

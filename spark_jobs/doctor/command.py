@@ -1,0 +1,86 @@
+"""The checks, and the report on standard output."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from pyspark.sql import SparkSession
+
+from ps import ClusterError, Mesh
+from ps.versions import mismatch, versions
+from spark_jobs.doctor.survey import Slot, Survey
+from spark_jobs.job.session import spark_session
+
+_PATIENT = Mesh(start_timeout=120, heartbeat_timeout=10)
+
+
+def doctor(options: Sequence[str], mesh: Mesh = _PATIENT) -> None:
+    """`options` are for spark-submit. `mesh` gives the network, ports, TLS files and timeouts."""
+    with spark_session("psmesh doctor", options) as spark:
+        problems = examine(spark, mesh)
+    for problem in problems[1:]:
+        print(f"problem: {problem}", flush=True)
+    if problems:
+        more = f" ({len(problems) - 1} more above)" if problems[1:] else ""
+        raise ClusterError(problems[0] + more)
+    print("no problem found", flush=True)
+
+
+def examine(spark: SparkSession, mesh: Mesh) -> list[str]:
+    """Prints what it finds, and returns what is wrong."""
+    master = spark.sparkContext.master
+    print(f"driver of {master}: Spark {spark.version}, {_list(versions())}", flush=True)
+    survey = Survey(spark, mesh)
+    with survey.open():
+        slots = survey.fill_slots()
+        executors = _by_executor(slots)
+        problems = [each for name in executors for each in _check(name, executors[name])]
+        problems += _check_links(survey, {name: held[0] for name, held in executors.items()})
+    if len(slots) < survey.launched:
+        problems.append(
+            f"after {mesh.start_timeout:g} s, tasks had started in only {len(slots)} of "
+            f"{survey.launched} slots: see that {master} has workers with the cores, memory and "
+            "GPUs that an executor asks for"
+        )
+    return problems
+
+
+def _by_executor(slots: Sequence[Slot]) -> dict[str, list[Slot]]:
+    def place(slot: Slot) -> tuple[str, str]:
+        return slot.hello.host, slot.hello.executor
+
+    groups = itertools.groupby(sorted(slots, key=place), place)
+    return {f"executor {i} on {host}": list(held) for i, ((host, _), held) in enumerate(groups)}
+
+
+def _check(name: str, slots: Sequence[Slot]) -> Iterator[str]:
+    found = slots[0].hello.versions
+    devices = " and ".join(sorted({slot.device.name for slot in slots}))
+    print(f"{name}: {len(slots)} slot{'s' * (len(slots) > 1)} on {devices}, {_list(found)}")
+    if problem := mismatch(found, name):
+        yield problem
+    yield from sorted({f"{name}: {slot.device.problem}" for slot in slots if slot.device.problem})
+
+
+def _check_links(survey: Survey, executors: Mapping[str, Slot]) -> Iterator[str]:
+    """Each dials all the others, and times the next. They take turns, so as not to share a link."""
+    names = list(executors)
+    addresses = {name: survey.listen(slot) for name, slot in executors.items()}
+    for i, name in enumerate(names):
+        peers = names[i + 1 :] + names[:i]
+        visited = survey.visit(executors[name], [addresses[peer] for peer in peers])
+        if visited.speed and visited.round_trip:
+            speed, trip = visited.speed * 8 / 1e6, visited.round_trip * 1e3
+            print(
+                f"{name} to {peers[0]}: {speed:,.0f} Mbit/s, round trip {trip:.2f} ms", flush=True
+            )
+        for peer, failure in zip(peers, visited.failures, strict=True):
+            if failure:
+                host, port = addresses[peer]
+                yield (
+                    f"{name} cannot reach {peer} at {host} port {port} ({failure}): let executors "
+                    "connect to each other, or give the mesh a network and ports that are open"
+                )
+
+
+def _list(found: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in found.items())

@@ -54,6 +54,14 @@ def plan(
     plan_job(job, tables, bandwidth, as_json)
 
 
+@app.command()
+def doctor(options: SparkOptions = None, overrides: Overrides = None) -> None:
+    """Check each executor's versions, device and links."""
+    from spark_jobs.doctor.command import consult
+
+    consult(overrides or (), options or ())
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 2 for a mistake in settings or data, and 1 for anything else."""
     try:

@@ -5,16 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pyspark.sql import SparkSession
 
-from ps import ClusterError, Mesh
+from ps import ClusterError, Mesh, SettingsError
 from ps.versions import mismatch, versions
 from spark_jobs.doctor.survey import Slot, Survey
+from spark_jobs.job.file import parse_job
 from spark_jobs.job.session import spark_session
 
-_PATIENT = Mesh(start_timeout=120, heartbeat_timeout=10)
+_SETTINGS = ("network", "ports", "tls", "start_timeout", "heartbeat_timeout")
+_TIMEOUTS = {"start_timeout": 120, "heartbeat_timeout": 10}  # shorter than a fit's: someone waits
 
 
-def doctor(options: Sequence[str], mesh: Mesh = _PATIENT) -> None:
-    """`options` are for spark-submit. `mesh` gives the network, ports, TLS files and timeouts."""
+def consult(overrides: Sequence[str], options: Sequence[str]) -> None:
+    """`overrides` are those of `--set`, and `options` are for spark-submit."""
+    mesh = _mesh(overrides)
     with spark_session("psmesh doctor", options) as spark:
         problems = examine(spark, mesh)
     for problem in problems[1:]:
@@ -42,6 +45,16 @@ def examine(spark: SparkSession, mesh: Mesh) -> list[str]:
             "GPUs that an executor asks for"
         )
     return problems
+
+
+def _mesh(overrides: Sequence[str]) -> Mesh:
+    tables = parse_job(b"", "--set", overrides)
+    for table, settings in tables.items():
+        for key in settings:
+            if table != "mesh" or key not in _SETTINGS:
+                usable = ", ".join(f"mesh.{name}" for name in _SETTINGS)
+                raise SettingsError(f"the doctor has no use for {table}.{key}; it takes {usable}")
+    return Mesh(**_TIMEOUTS | tables.get("mesh", {}))
 
 
 def _by_executor(slots: Sequence[Slot]) -> dict[str, list[Slot]]:

@@ -17,9 +17,8 @@ from spark_jobs.launch.slots import has_executors, is_local
 log = logging.getLogger("psmesh")
 
 _ATTEMPTS = 100  # of one task: more than Spark makes
-_MOST_PATIENCE = (
-    15.0  # seconds; were Spark to give up on the question first, it would look answered
-)
+# Seconds. Were Spark to give up on the question first, it would look answered.
+_MOST_PATIENCE = 15.0
 
 
 def driver_hosts(context: Any) -> tuple[str, str]:

@@ -34,10 +34,12 @@ def frame(spark, columns):
 
 
 def local_frame(spark, rows, schema):
-    """Through Arrow, so that reading it needs no Python worker."""
+    """Through Arrow where Spark takes it, so that reading it needs no Python worker."""
     from pyspark.sql.pandas.types import to_arrow_schema
     from pyspark.sql.types import StructType
 
+    if spark.version.startswith("3."):
+        return spark.createDataFrame(rows, schema)
     schema = StructType.fromDDL(schema)
     records = [dict(zip(schema.names, row, strict=True)) for row in rows]
     return spark.createDataFrame(pa.Table.from_pylist(records, to_arrow_schema(schema)), schema)

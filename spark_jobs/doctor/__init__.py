@@ -1,0 +1,1 @@
+"""`psmesh doctor`: can this cluster run a mesh?"""

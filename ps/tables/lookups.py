@@ -79,7 +79,7 @@ class Lookups:
     def _find(self, table: int, ids: Tensor, padding: int | None) -> Found:
         groups = Groups.of(self._key(table, ids.cpu().numpy().astype(np.int64, copy=False)))
         rows = self._fetch(table, self._split(table, groups.ids)).to(self._device)
-        at = [] if padding is None else np.flatnonzero(groups.ids == self._key(table, padding))
+        at = np.flatnonzero(groups.ids == (-1 if padding is None else self._key(table, padding)))
         lookup = _Lookup(groups, rows, int(at[0]) if len(at) else None)
         if torch.is_grad_enabled():
             rows.requires_grad_()

@@ -13,11 +13,13 @@ from ps.launcher import Launcher
 from ps.plan.model import Table
 from ps.recipe import Recipe
 from ps.state.mapping import spill
-from ps.state.progress import Record
+from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
+from ps.stopping import EarlyStopping, Stopper
 from ps.tables.layers import put_tables
 from ps.tensors import dtype_of
 from ps.worker.buffers import load_buffers
+from ps.worker.metrics import higher_is_better, name_metrics
 
 log = logging.getLogger("psmesh")
 
@@ -38,43 +40,52 @@ def fit(
     resume: str = "auto",
     pace: Pace = Pace(),  # noqa: B008
 ) -> Fitted:
-    plateau = _plateau_entry(recipe, validates)
+    plateau, stopper = _plateau_entry(recipe, validates), _stopper(recipe, validates)
     recipe = recipe.copy()
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
-        _check_length(stored, recipe.epochs, run)
+        _check_length(resumed.progress, recipe, run)
         # A script may build its model without a seed, so what is not trained is stored too.
         recipe.model.load_state_dict(stored.fixed, strict=False)
         del stored
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
-    if recipe.layout.single_owner and workers > 1:
+    if recipe.layout.single_owner and workers > 1 and not recipe.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
     course = Course(
-        recipe.mesh,
-        workers,
-        recipe.layout,
-        recipe.batch_size,
-        recipe.epochs,
-        validates,
-        plateau,
-        pace,
+        mesh=recipe.mesh,
+        workers=workers,
+        layout=recipe.layout,
+        batch_size=recipe.batch_size,
+        epochs=recipe.epochs,
+        validates=validates,
+        plateau=plateau,
+        pace=pace,
+        max_steps=recipe.max_steps,
+        validate_every=recipe.validate_every,
+        stopper=stopper,
     )
     try:
-        Driver(recipe, run, launcher, observer, resumed).drive(course)
+        Driver(recipe, course, run, launcher, observer, resumed).drive()
     except AlreadyFinished:
         log.warning(
-            "%s holds this run, finished, so nothing is trained. Raise epochs to continue it, or "
-            "set resume='never' to start again",
+            "%s holds this run, finished, so nothing is trained. Raise epochs, or whichever limit "
+            "ended it, to continue it, or set resume='never' to start again",
             run.folder,
         )
-    return _gather(recipe, run)
+    return _gather(recipe, course, run)
 
 
-def _gather(recipe: Recipe, run: Run) -> Fitted:
+def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
     stored = run.latest()
-    if stored is None or len(stored.manifest.progress.history) < recipe.epochs:
+    if stored is None or not course.is_over(end := stored.manifest.progress):
         raise StorageError(f"the last checkpoint cannot be read back from {run.folder}")
+    if course.stopper and end.best not in (0, len(end.history)):
+        stored = run.latest(lambda manifest: manifest.progress.is_best_of(end))
+        if stored is None:
+            raise StorageError(f"the best checkpoint cannot be read back from {run.folder}")
+    if course.stopper and (verdict := course.stopper.verdict(end)):
+        log.warning("%s", verdict)
     model = recipe.model
     with torch.no_grad():
         for name, weights in stored.state.weights.items():
@@ -82,7 +93,7 @@ def _gather(recipe: Recipe, run: Run) -> Fitted:
     tables = enumerate(recipe.layout.tables)
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     load_buffers(model, stored.state.workers[0]["buffers"], torch.device("cpu"))
-    history = list(stored.manifest.progress.history)
+    history = list(end.history)
     run.write_history(history)
     shapes = {name: shape for c in stored.manifest.censuses for name, shape in c.shapes.items()}
     return Fitted(model.eval(), history, shapes)
@@ -95,10 +106,24 @@ def _join_table(stored: Stored, index: int, table: Table, run: Run) -> Tensor:
     return spill(rows, (table.rows, table.width), dtype_of(table.dtype), run.folder.local_path)
 
 
-def _check_length(stored: Stored, epochs: int, run: Run) -> None:
-    progress = stored.manifest.progress
-    if len(progress.history) + bool(progress.step) > epochs:
-        raise run.refusal(f"a run that has reached {progress}, which is beyond epochs={epochs}")
+def _check_length(progress: Progress, recipe: Recipe, run: Run) -> None:
+    reached = {
+        "epochs": progress.epoch - (not progress.step),
+        "max_steps": progress.base + progress.step + (not progress.is_closed),
+    }
+    for name, least in reached.items():
+        if least > (limit := getattr(recipe, name) or least):
+            raise run.refusal(f"a run that has reached {progress}, which is beyond {name}={limit}")
+
+
+def _stopper(recipe: Recipe, validates: bool) -> Stopper | None:
+    if not isinstance(stopper := recipe.stopper, EarlyStopping):
+        return stopper
+    if str(stopper.monitor).startswith("val_") and not validates:
+        raise SettingsError(f"EarlyStopping watches {stopper.monitor}, which needs validation")
+    metrics = name_metrics(recipe.metrics, recipe.objective).items()
+    scores = {f"val_{name}": higher_is_better(metric) for name, metric in metrics}
+    return stopper.among({"loss": False, "val_loss": False, **scores})
 
 
 def _plateau_entry(recipe: Recipe, validates: bool) -> str | None:

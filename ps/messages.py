@@ -27,7 +27,7 @@ class Census(Struct, frozen=True):
 
 
 class Tally(Struct, frozen=True):
-    """What one worker has trained on in this epoch."""
+    """What one worker has trained on since the last record."""
 
     rows: int = 0
     loss: float = 0.0  # summed, to be divided by `weight`
@@ -139,6 +139,8 @@ class Train(Message, frozen=True):
     base: int
     start: int
     stop: int
+    opens: bool  # a record of `history`
+    closes: bool
     scored: bool = False  # the weights that it ends with are to be validated, or returned
 
 
@@ -183,7 +185,7 @@ class Assigned(Done, frozen=True):
 
 
 class Trained(Done, frozen=True):
-    """At an epoch's end, the payload holds the buffers that training changed."""
+    """When a record closes, the payload holds the buffers that training changed."""
 
     tally: Tally
     bytes_sent: int
@@ -237,6 +239,7 @@ class Push(Message, frozen=True):
     version: int = 0  # of the weights that it was computed on
     last: bool = False  # of its leg
     whole: bool = False  # no codec has touched it, and none is to touch the weights that answer it
+    overflow: bool = False  # a worker's fp16 gradient was not finite
 
 
 class Norm(Message, frozen=True):
@@ -254,6 +257,7 @@ class Publish(Message, frozen=True):
     clock: int  # every worker has pushed for so many steps
     settled: bool = True  # else newer weights are sure to follow, and these may be dropped
     whole: bool = False  # else, under a codec, the payload is what has changed
+    skipped: bool = False  # the step overflowed, and has changed nothing
 
 
 class Part(Message, frozen=True):

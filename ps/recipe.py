@@ -15,8 +15,12 @@ from ps.mesh import Mesh, lead, resolved
 from ps.modules import skeleton
 from ps.plan.model import Layout
 from ps.server.optimizers import Optimizers
+from ps.solvers.solver import Solver
+from ps.stopping import Stopper
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import Remote
+from ps.worker.feed import Feed
+from ps.worker.forward import PRECISIONS, float_type
 from ps.worker.losses import Objective
 from ps.worker.metrics import name_metrics
 
@@ -38,13 +42,19 @@ def default_optimizer(model: nn.Module) -> list[Any]:
 class Recipe:
     model: nn.Module
     objective: Objective
+    feed: Feed = field(default_factory=Feed)
     optimizer: Callable[[nn.Module], Any] = default_optimizer
     scheduler: Callable[[Any, int], Any] | None = None
     batch_size: int = 256
     micro_batch_size: int | None = None
     epochs: int = 1
+    max_steps: int | None = None
+    validate_every: int | None = None
+    stopper: Stopper | None = None
+    solver: Solver | None = None  # then an epoch is one step, and `optimizer` is its rule
     seed: int = 0
     clip_norm: float | None = None
+    precision: str = "fp32"
     device: str = "auto"
     metrics: Sequence[Any] | Mapping[str, Any] = ()
     mesh: Mesh = field(default_factory=Mesh)
@@ -59,11 +69,18 @@ class Recipe:
         self.batch_size = checks.whole("batch_size", self.batch_size, 1)
         self.epochs = checks.whole("epochs", self.epochs, 1)
         self.seed = checks.whole("seed", self.seed, 0)
-        if self.micro_batch_size is not None:
-            self.micro_batch_size = checks.whole("micro_batch_size", self.micro_batch_size, 1)
+        for name in ("micro_batch_size", "max_steps", "validate_every"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checks.whole(name, value, 1))
         if self.clip_norm is not None:
             self.clip_norm = checks.positive("clip_norm", self.clip_norm)
         checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
+        halved = PRECISIONS[checks.one_of("precision", self.precision, PRECISIONS)]
+        if halved and float_type(self.model) != torch.float32:
+            raise SettingsError(
+                f"precision={self.precision!r} keeps float32 weights, but the model's are "
+                f"{float_type(self.model)}: call model.float()"
+            )
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
         self.metrics = name_metrics(self.metrics, self.objective)
@@ -74,6 +91,8 @@ class Recipe:
             self.layout = Layout(
                 tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
             )
+        if self.solver:
+            self.layout = replace(self.layout, statistics=self.solver.size)
         if self.mesh.codec != "none" and any("complex" in p.dtype for p in self.layout.parameters):
             raise SettingsError(f"codec={self.mesh.codec!r} cannot encode complex parameters")
         if self.layout.single_owner and lead(self.mesh) is not None:
@@ -82,10 +101,15 @@ class Recipe:
                 "gradients at once: use one of torch's own, or mode='sync' or 'local_sgd'"
             )
 
+    def fed(self, feed: Feed) -> "Recipe":
+        twin = copy.copy(self)
+        twin.feed, twin.first_rows = feed, self.first_rows
+        return twin
+
     def copy(self) -> "Recipe":
         """With a model of its own, for one fit to put its result in."""
-        twin = copy.copy(self)
-        twin.model, twin.first_rows = copy.deepcopy(self.model), self.first_rows
+        twin = self.fed(self.feed)
+        twin.model = copy.deepcopy(self.model)
         return twin
 
     def _hollow_tables(self) -> None:
@@ -159,7 +183,7 @@ class Recipe:
         }
 
     def optimizer_bytes(self) -> int:
-        """The size of the optimizer's state, found by taking a step on a copy of the model."""
+        """The size of the dense optimizer's state, found by a step on a copy of the model."""
         model = copy.deepcopy(self.model)
         optimizers = Optimizers(model, self.optimizer, None, _ANY_LENGTH)
         named = [(p.name, model.get_parameter(p.name)) for p in self.layout.parameters]

@@ -29,8 +29,8 @@ def pickle_code(value: object) -> bytes:
         _Pickler(pickled).dump(value)
     except Exception as error:
         raise SettingsError(
-            "the model, loss, optimizer, scheduler or a metric refers to something that cannot be "
-            f"sent to executors: {error}"
+            "the model, loss, optimizer, scheduler, collate or a metric refers to something that "
+            f"cannot be sent to executors: {error}"
         ) from None
     return pickled.getvalue()
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ps.stopping import EarlyStopping
     from spark_jobs.ml.estimators import TorchClassifier, TorchRegressor
     from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
     from spark_jobs.result import Result, load
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from spark_jobs.trainer import Trainer
 
 __all__ = [
+    "EarlyStopping",
     "MLflow",
     "Result",
     "TensorBoard",
@@ -23,6 +25,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "EarlyStopping": "trainer",
     "MLflow": "tracking",
     "Result": "result",
     "TensorBoard": "tracking",

@@ -17,7 +17,11 @@ _LINE_SECONDS = 30.0
 class Display:
     """Also hands each record to the user's callbacks."""
 
-    def __init__(self, epochs: int, callbacks: Sequence[Callable[[Record], object]]) -> None:
+    def __init__(
+        self, epochs: int, callbacks: Sequence[Callable[[Record], object]], steps: bool = False
+    ) -> None:
+        """`steps` says that records close inside an epoch too."""
+        self._steps = steps
         self._epochs = epochs
         self._callbacks = callbacks
         self._spoke = time.monotonic()
@@ -59,8 +63,9 @@ class Display:
 
     def record(self, record: Record) -> None:
         counts = [f"{record[key]:,} {key}" for key in ("rows", "skipped") if record[key]]
+        step = f", step {record['step']:,}" if self._steps else ""
         self._say(
-            f"epoch {record['epoch']}/{self._epochs}  {format_scores(record)}  "
+            f"epoch {record['epoch']}/{self._epochs}{step}  {format_scores(record)}  "
             f"({', '.join(counts)}, {record['seconds']:.1f} s)"
         )
         for callback in self._callbacks:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ps.state.progress import Record
 from ps.state.storage import Folder
+from ps.worker.feed import Collate
 from spark_jobs.columns.select import check_frame
 from spark_jobs.scoring import frames, saved
 
@@ -26,7 +27,7 @@ class Result:
 
     @property
     def history(self) -> list[Record]:
-        """One record an epoch."""
+        """One record an epoch, and one every `validate_every` steps."""
         return self._trained.history
 
     def predict(self, df: DataFrame) -> DataFrame:
@@ -47,12 +48,13 @@ class Result:
 def load(
     path: str | PathLike[str],
     model: nn.Module | Callable[[], nn.Module] | None = None,
+    collate: Collate | None = None,
     *,
     loss: Any = None,
 ) -> Result:
     """Open a saved model.
 
-    Given `model`, it reads only weights and JSON; `loss` then supplies a loss of your own for
-    `evaluate`. Given none, it imports or unpickles the stored code, so trust the source.
+    Given `model`, it reads only weights and JSON; `collate` and `loss` then supply what else was
+    code. Given none, it imports or unpickles the stored code, so trust the source.
     """
-    return Result(saved.load(Folder.at(path), model, loss))
+    return Result(saved.load(Folder.at(path), model, collate, loss))

@@ -13,19 +13,22 @@ from torch import nn
 
 from ps import Mesh, SettingsError, checks
 from ps.errors import Interrupted
-from ps.fit import fit
+from ps.fit import Fitted, fit
 from ps.modules import build_model
 from ps.recipe import Recipe, default_optimizer
 from ps.state.progress import Record
 from ps.state.run import check_resume, open_run
+from ps.stopping import EarlyStopping
+from ps.worker.feed import Collate
 from ps.worker.forward import float_type
-from ps.worker.losses import Objective
+from ps.worker.losses import OWN, Objective
 from ps.worker.metrics import name_metrics
 from spark_jobs.columns import select
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.columns.inputs import Inputs
+from spark_jobs.columns.inputs import Inputs, make_feed, name_label
 from spark_jobs.display import Display
 from spark_jobs.launch.launcher import SparkLauncher
+from spark_jobs.report import write_report
 from spark_jobs.result import Result
 from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder
@@ -38,20 +41,24 @@ class Trainer:
         self,
         *,
         model: nn.Module | Callable[[], nn.Module],
-        loss: str | Callable[..., Any],
+        loss: str | Callable[..., Any] | None = None,
         optimizer: Callable[[nn.Module], Any] = default_optimizer,
         scheduler: Callable[[Any, int], Any] | None = None,
-        features: select.Names = "features",
-        label: select.Names = "label",
+        features: select.Names | Mapping[str, select.Names] = "features",
+        label: select.Names | Mapping[str, select.Names] | None = "label",
         weight: str | None = None,
+        collate: Collate | None = None,
         batch_size: int = 256,
         micro_batch_size: int | None = None,
         epochs: int = 1,
+        max_steps: int | None = None,
+        validate_every: int | None = None,
         seed: int = 0,
         clip_norm: float | None = None,
+        precision: str = "fp32",
         device: str = "auto",
         metrics: Sequence[Any] | Mapping[str, Any] | None = None,
-        callbacks: Sequence[Callable[[Record], object]] | None = None,
+        callbacks: Sequence[Callable[[Record], object] | EarlyStopping] | None = None,
         on_invalid: str = "error",
         run_dir: str | PathLike[str] | None = None,
         resume: str = "auto",
@@ -59,30 +66,34 @@ class Trainer:
         **unknown: object,
     ) -> None:
         checks.keywords("Trainer", unknown, SETTINGS)
-        self._roles = {"features": features, "label": label}
-        if weight is not None:
-            self._roles["weight"] = weight
-        for role, names in self._roles.items():
-            select.check_names(role, names)
-        self._callbacks = () if callbacks is None else callbacks
-        if not isinstance(self._callbacks, list | tuple) or not all(map(callable, self._callbacks)):
-            raise SettingsError(f"callbacks must be a list of functions, not {callbacks!r}")
+        if collate is not None and not callable(collate):
+            raise SettingsError(f"collate must be a function f(columns, training), not {collate!r}")
+        if loss is None and label is not None:
+            raise SettingsError("loss is required. If the model returns its own, set loss='model'")
+        self._collate = collate
+        self._named = select.name_columns(features, label, weight, collate is not None)
+        self._callbacks, stopper = _sort_callbacks(() if callbacks is None else callbacks)
         self._skip_invalid = checks.one_of("on_invalid", on_invalid, ("error", "skip")) == "skip"
         check_resume(resume, run_dir)
         self._run_dir = run_dir
         self._resume = resume
         self._builder = Builder.of(model)
-        label_name = label if isinstance(label, str) else ", ".join(label)
         self._recipe = Recipe(
             model=build_model(model, seed),
-            objective=Objective(loss, label_name, weighted=weight is not None),
+            objective=Objective(
+                OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
+            ),
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,
             batch_size=batch_size,
             micro_batch_size=micro_batch_size,
             epochs=epochs,
+            max_steps=max_steps,
+            validate_every=validate_every,
+            stopper=stopper,
             seed=seed,
             clip_norm=clip_norm,
+            precision=precision,
             device=device,
             metrics=() if metrics is None else metrics,
             mesh=Mesh() if mesh is None else mesh,
@@ -90,8 +101,7 @@ class Trainer:
 
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
-        recipe = self._recipe
-        inputs = self._describe(df, validation)
+        inputs, recipe = self._describe(df, validation), self._recipe
         rows = select.tagged_rows(df, validation, inputs, recipe.seed)
         decoder = Decoder(inputs, self._skip_invalid)
         launcher = SparkLauncher(rows, decoder, recipe.mesh, recipe.batch_size)
@@ -101,29 +111,21 @@ class Trainer:
         try:
             with (
                 open_run(self._run_dir, identity) as run,
-                Display(recipe.epochs, self._callbacks) as display,
+                Display(recipe.epochs, self._callbacks, bool(recipe.validate_every)) as display,
             ):
                 validates = validation is not None
                 fitted = fit(
-                    recipe, launcher, run, display, validates=validates, resume=self._resume
+                    recipe.fed(make_feed(inputs, self._collate)),
+                    launcher,
+                    run,
+                    display,
+                    validates=validates,
+                    resume=self._resume,
                 )
-                usage = saved.Usage(
-                    {
-                        role: replace(each, shape=fitted.shapes[role])
-                        for role, each in inputs.items()
-                    },
-                    recipe.objective.outputs,
-                    recipe.forward_rows,
-                    self._skip_invalid,
-                    recipe.device,
-                    recipe.seed,
-                )
-                metrics = name_metrics(recipe.metrics, recipe.objective)
-                trained = saved.Trained(
-                    fitted.model, usage, recipe.objective, metrics, self._builder, fitted.history
-                )
+                trained = self._finish(fitted, inputs)
                 if not run.temporary:
                     saved.save(trained, run.folder / "model")
+                    write_report(run.folder)
         except Interrupted as stop:  # so that `except Exception` does not swallow a signal
             raise (KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit)(
                 str(stop)
@@ -139,13 +141,51 @@ class Trainer:
         elif validation is not None:
             select.check_frame("validation", validation)
             frames.append(validation)
-        doubles = float_type(self._recipe.model) == torch.float64
-        inputs = select.describe_inputs(frames, self._roles, "float64" if doubles else "float32")
-        if inputs["label"].classes is not None and self._recipe.objective.outputs == "values":
-            raise SettingsError(
-                f"column {str(inputs['label'])!r} holds strings, but the loss needs numbers"
-            )
-        return inputs
+        collated, recipe = self._collate is not None, self._recipe
+        floats = "float64" if float_type(recipe.model) == torch.float64 else "float32"
+        inputs = select.describe_inputs(frames, self._named, floats, collated)
+        label = inputs.get("label")
+        if label and label.classes is not None and recipe.objective.outputs == "values":
+            raise SettingsError(f"column {str(label)!r} holds strings, but the loss needs numbers")
+        # Anywhere else, arrays that differ in length are a fault in the data.
+        bags = any(isinstance(layer, nn.EmbeddingBag) for layer in recipe.model.modules())
+        lists = ["features"] * (collated or bags or bool(recipe.layout.tables)) + [
+            "label"
+        ] * collated
+        return select.with_ragged(frames, inputs, lists)
+
+    def _finish(self, fitted: Fitted, inputs: Inputs) -> saved.Trained:
+        recipe = self._recipe
+        usage = saved.Usage(
+            inputs={key: replace(each, shape=fitted.shapes[key]) for key, each in inputs.items()},
+            outputs=recipe.objective.outputs,
+            forward_rows=recipe.forward_rows,
+            skip_invalid=self._skip_invalid,
+            device=recipe.device,
+            seed=recipe.seed,
+            collated=self._collate is not None,
+        )
+        return saved.Trained(
+            model=fitted.model,
+            usage=usage,
+            objective=recipe.objective,
+            metrics=name_metrics(recipe.metrics, recipe.objective),
+            builder=self._builder,
+            history=fitted.history,
+            collate=self._collate,
+        )
+
+
+def _sort_callbacks(callbacks: object) -> tuple[list[Any], EarlyStopping | None]:
+    """Early stopping is decided by the coordinator, so that it holds through a recovery."""
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [None]
+    stoppers = [each for each in listed if isinstance(each, EarlyStopping)]
+    functions = [each for each in listed if callable(each)]
+    if len(stoppers) + len(functions) < len(listed) or EarlyStopping in functions:
+        raise SettingsError(f"callbacks must be a list of functions, not {callbacks!r}")
+    if len(stoppers) > 1:
+        raise SettingsError("callbacks may hold one EarlyStopping, since one record is the best")
+    return functions, next(iter(stoppers), None)
 
 
 SETTINGS = [name for name in inspect.signature(Trainer).parameters if name != "unknown"]

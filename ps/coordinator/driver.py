@@ -54,12 +54,14 @@ class Driver:
     def __init__(
         self,
         recipe: Recipe,
+        course: Course,
         run: Run,
         launcher: Launcher,
         observer: Observer,
         stored: Manifest | None,
     ) -> None:
         self._recipe = recipe
+        self._course = course
         self._run = run
         self._launcher = launcher
         self._observer = observer
@@ -80,8 +82,8 @@ class Driver:
         self._hub_rank: int | None = None
         self._switchboard = Switchboard(post, self._writer.add)
 
-    def drive(self, course: Course) -> None:
-        mesh, launcher, post = course.mesh, self._launcher, self._events.put
+    def drive(self) -> None:
+        mesh, launcher, post = self._course.mesh, self._launcher, self._events.put
         credentials = Credentials(tls=mesh.tls)
         bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
         with ExitStack() as stack:
@@ -96,7 +98,7 @@ class Driver:
             _, port = network.listen(bind, self._switchboard, ports(mesh))
             self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
             launcher.open(self._ticket, post)
-            machine = Coordinator(course, self)
+            machine = Coordinator(self._course, self)
             while not machine.finished:
                 event = self._events.get()
                 if isinstance(event, Exception):
@@ -148,21 +150,21 @@ class Driver:
         resumed, self._resumed = self._resumed, None
         if resumed:
             self._check_data(resumed.censuses, censuses)
+            if self._course.is_over(resumed.progress):
+                raise AlreadyFinished
 
         def same_rows(manifest: Manifest) -> bool:
             return manifest.censuses == tuple(censuses)
 
         self._writer.drain()
         stored = self._run.latest(lambda found: same_rows(found) or not found.progress.step)
-        if resumed and resumed.progress.history and not stored:
+        if resumed and resumed.progress.epoch > 1 and not stored:
             raise self._run.refusal(
                 f"a run of {resumed.plan.workers} workers, and no whole checkpoint from an epoch's "
                 "end, which any other number of them needs"
             )
         progress = stored.manifest.progress if stored else Progress()
         state = stored.state if stored else State.initial(self._recipe.model, self._recipe.layout)
-        if resumed and len(progress.history) >= self._recipe.epochs:
-            raise AlreadyFinished
         if resumed:
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
@@ -208,4 +210,4 @@ class Driver:
 
 
 class AlreadyFinished(Exception):
-    """The stored run is this very job, and has all its epochs."""
+    """The stored run is this very job, and is over."""

@@ -22,15 +22,15 @@ from ps.worker.batches import steps_per_epoch
 
 
 class Chronicle:
-    """What does not rewind: the user hears of each epoch once, and every recovery counts."""
+    """What does not rewind: the user hears of each record once, and every recovery counts."""
 
     def __init__(self, history: Sequence[Record]) -> None:
         self.announced = len(history)
         self.advised = False
-        self.recoveries = Counter({record["epoch"]: record["recoveries"] for record in history})
+        self.recoveries = Counter({i: record["recoveries"] for i, record in enumerate(history)})
 
     def counted(self, history: Sequence[Record]) -> tuple[Record, ...]:
-        return tuple({**r, "recoveries": self.recoveries[r["epoch"]]} for r in history)
+        return tuple({**r, "recoveries": self.recoveries[i]} for i, r in enumerate(history))
 
 
 class Epochs:
@@ -57,29 +57,28 @@ class Epochs:
         self._stride = stride(course.mesh)
         self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
         self.progress = progress
-        self.total_steps = progress.base + (course.epochs - len(progress.history)) * self._steps
+        steps = progress.base + (course.epochs + 1 - progress.epoch) * self._steps
+        self.total_steps = min(steps, course.max_steps or steps)
 
     def scores(self) -> tuple[float, ...]:
         key = self._course.plateau
-        values = [record[key] for record in self.progress.history] if key else []
+        values = [record[key] for record in self.progress.epoch_ends()] if key else []
         return tuple(math.nan if value is None else value for value in values)
 
     def run(self, stopping: Callable[[], bool]) -> Script[None]:
         """Train to the end, or until `stopping`. Either way, end with a checkpoint."""
 
         def over() -> bool:
-            return self.progress.epoch > self._course.epochs or stopping()
+            return self._course.is_over(self.progress) or stopping()
 
         while not over():
+            if self._is_best():  # no snapshot may get past weights that the result may need
+                yield from self._checkpoint()
             self._announce()
-            answers = yield from self._train_leg()
-            if epoch_end := self.progress.step == self._steps:
-                yield from self._close_epoch(answers)
-            if not over():
-                yield from self._save_if_due(epoch_end)
-        yield from self.save(Save.CHECKPOINT)
-        while self._ledger.blocks(Save.CHECKPOINT):
-            yield
+            yield from self._train_leg()
+            if not over() and not self._is_best():
+                yield from self._save_if_due(epoch_end=not self.progress.step)
+        yield from self._checkpoint()
         self._announce()
 
     def mirror(self) -> Script[None]:
@@ -113,54 +112,74 @@ class Epochs:
         if save is Save.CHECKPOINT:
             world.write_checkpoint(number, self.progress, self._plan, self._censuses)
 
-    def _train_leg(self) -> Script[list[tuple[m.Trained, Payload]]]:
-        old, began = self.progress, self._world.now()
+    def _checkpoint(self) -> Script[None]:
+        yield from self.save(Save.CHECKPOINT)
+        while self._ledger.blocks(Save.CHECKPOINT):
+            yield
+
+    def _is_best(self) -> bool:
+        return self.progress.is_best_of(self.progress)
+
+    def _closing_step(self) -> int:
+        """The next step of this epoch after which a record is due."""
+        done, every = self.progress, self._course.validate_every or self.total_steps
+        due = ((done.base + done.step) // every + 1) * every
+        return min(min(due, self.total_steps) - done.base, self._steps)
+
+    def _train_leg(self) -> Script[None]:
+        old, course, began = self.progress, self._course, self._world.now()
         rounds = -(-self._leg // self._stride)  # a leg ends where nothing is left unexchanged
-        stop = min(old.step + rounds * self._stride, self._steps)
-        scored = stop == self._steps and (
-            self._course.validates or old.epoch == self._course.epochs
-        )
+        stop = min((old.step // self._stride + rounds) * self._stride, self._closing_step())
+        closes = stop == self._closing_step()
+        watched = course.validates or course.stopper is not None
+        scored = closes and (watched or old.base + stop == self.total_steps)
         self._world.show(old.base + old.step, self.total_steps)
         answers = yield from self._rounds.ask(
-            m.Trained, m.Train(old.epoch, old.base, old.step, stop, scored)
+            m.Trained, m.Train(old.epoch, old.base, old.step, stop, old.is_closed, closes, scored)
         )
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
         fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
-        return answers
+        if closes:
+            yield from self._close_record(answers)
 
-    def _close_epoch(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
+    def _close_record(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
         done = self.progress
         tallies = [trained.tally for trained, _ in answers]
         buffers = self._world.merge_buffers([(data, t.tally.rows) for t, data in answers])
         scored = yield from self._rounds.ask(m.Done, m.Validate(), buffers)
         scores = self._world.merge_scores([data for _, data in scored])
         weight = sum(tally.weight for tally in tallies)
-        if not weight:
+        if not weight and done.step - done.opened == self._steps:
             raise DataError("there is nothing to learn from: every row has weight 0, or is ignored")
         record = {
             "epoch": done.epoch,
+            "step": done.base + done.step,
             "rows": sum(tally.rows for tally in tallies),
             "skipped": sum(census.skipped for census in self._censuses),
-            "steps": done.step,
-            "loss": sum(tally.loss for tally in tallies) / weight,
+            "steps": done.step - done.opened,
+            "loss": sum(tally.loss for tally in tallies) / weight if weight else 0.0,
             "seconds": done.seconds,
             **done.phases(),
             "bytes_sent": done.bytes_sent,
             "snapshot_bytes": done.snapshot_bytes,
-            "recoveries": self._chronicle.recoveries[done.epoch],
+            "recoveries": self._chronicle.recoveries[len(done.history)],
             **{f"{name}_mean": gauge.total / gauge.count for name, gauge in done.gauges.items()},
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **{f"val_{name}": value for name, value in scores.items()},
         }
         advice = advise(self._course.mesh, self._plan.workers, record, done.busiest)
-        if advice and not self._chronicle.advised:
+        if advice and not self._chronicle.advised and not self._plan.layout.statistics:
             self._chronicle.advised = True
             self._world.notice(advice)
-        if self._course.plateau:
+        step = done.step % self._steps
+        if self._course.plateau and not step:
             yield from self._rounds.ask(m.Done, m.Observe(record[self._course.plateau]))
-        self.progress = Progress((*done.history, record))
+        history, stopper = (*done.history, record), self._course.stopper
+        self.progress = Progress(
+            history, step, step, stopper.best(history, done.best) if stopper else 0
+        )
 
     def _save_if_due(self, epoch_end: bool) -> Script[None]:
         ledger = self._ledger
@@ -172,7 +191,7 @@ class Epochs:
             yield from self.save(save)
 
     def _count_snapshot(self, sent: int) -> None:
-        """One taken at an epoch's end belongs to that epoch, if its record is still open."""
+        """One taken just after a record belongs to it, if the user has yet to hear of that."""
         old = self.progress
         if len(old.history) > self._chronicle.announced:
             *earlier, last = old.history

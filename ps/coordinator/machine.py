@@ -193,7 +193,7 @@ class Coordinator:
         yield from rounds.ask(m.Done, m.Share(step))
 
         if self._causes:
-            chronicle.recoveries[min(chronicle.announced + 1, course.epochs)] += 1
+            chronicle.recoveries[chronicle.announced] += 1
             epochs.progress = replace(progress, history=chronicle.counted(progress.history))
             source = "the snapshot at " if snapshot else "the checkpoint at " if step else ""
             self._report_recovery(f"{source}{progress}", step)

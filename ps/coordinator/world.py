@@ -8,6 +8,7 @@ from ps.mesh import Mesh
 from ps.messages import Census, Fill, Hello, Message, Payload
 from ps.plan.model import Layout, Plan
 from ps.state.progress import Progress, Record
+from ps.stopping import Stopper
 
 
 class Member(NamedTuple):
@@ -70,6 +71,14 @@ class Course:
     validates: bool = False
     plateau: str | None = None  # the entry of a record that plateau schedulers watch
     pace: Pace = Pace()
+    max_steps: int | None = None
+    validate_every: int | None = None
+    stopper: Stopper | None = None
+
+    def is_over(self, progress: Progress) -> bool:
+        spent = self.max_steps is not None and progress.base + progress.step >= self.max_steps
+        stopped = self.stopper is not None and self.stopper.stops(progress)
+        return progress.is_closed and (progress.epoch > self.epochs or spent or stopped)
 
 
 class Recalled(NamedTuple):

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from ps.modes.local import LocalWorker, OuterShards
+from ps.modes.solving import SolvingShards, SummingWorker
 from ps.modes.stale import LookaheadShards, StaleWorker
+from ps.recipe import Recipe
 from ps.server.machine import Server
 from ps.server.shards import Shards
 from ps.server.stale import StaleServer
@@ -18,9 +20,14 @@ class Kit(NamedTuple):
     servers_clip: bool  # else each worker clips its own gradient
 
 
-KITS = {
+_KITS = {
     "sync": Kit(Worker, Shards, Server, servers_clip=True),
     "stale": Kit(StaleWorker, LookaheadShards, StaleServer, servers_clip=False),
     "async": Kit(StaleWorker, LookaheadShards, StaleServer, servers_clip=False),
     "local_sgd": Kit(LocalWorker, OuterShards, Server, servers_clip=False),
 }
+_SOLVING = Kit(SummingWorker, SolvingShards, Server, servers_clip=False)
+
+
+def kit_for(recipe: Recipe) -> Kit:
+    return _SOLVING if recipe.solver else _KITS[recipe.mesh.mode]

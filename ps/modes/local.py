@@ -20,6 +20,8 @@ from ps.worker.worker import Worker
 class LocalWorker(Worker):
     """Runs the user's optimizer itself. That optimizer's state is its own, and is never merged."""
 
+    in_lockstep = False
+
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
         super()._restore(state, total_steps)
         recipe = self._recipe
@@ -57,7 +59,7 @@ class LocalWorker(Worker):
             self._used.update(i for i, (_, p) in enumerate(self._named) if p.grad is not None)
         self.step += 1
         done = self.step - leg.base
-        if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # an epoch ends a round too
+        if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # a record ends a round too
             self._push_changes(whole=leg.scored and done == leg.stop and self._servers.keeps_unsent)
             self._expect(self.step)
 
@@ -80,8 +82,7 @@ class LocalWorker(Worker):
 
 
 class OuterShards(Shards):
-    @staticmethod
-    def _make_optimizers(recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
+    def _make_optimizers(self, recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
         rate, momentum = (resolved(recipe.mesh, name) for name in ("outer_lr", "outer_momentum"))
 
         def outer(model: nn.Module) -> torch.optim.Optimizer:

@@ -15,6 +15,8 @@ _AGE_MEMORY = 0.9  # how slowly the mean age follows the latest
 
 
 class StaleWorker(Worker):
+    in_lockstep = False
+
     def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
         self._gauges.setdefault("staleness", Gauge()).add(self.step - self._servers.clock)
         last = self.step + 1 == leg.base + leg.stop

@@ -87,12 +87,12 @@ class Network:
         self._rope.close()
 
     def serve_until(self, ready: Callable[[], object]) -> None:
-        """Only a handler may change what `ready` says. One thread alone may use this."""
+        """Whoever changes what `ready` says is a handler, or rings. One thread alone uses this."""
         if self.never_rests and ready():
             return
         self._guest = True
         if not self._turn.acquire(blocking=False):
-            self._ring()
+            self.ring()
             self._turn.acquire()
         try:
             while not ready():
@@ -166,9 +166,10 @@ class Network:
         self._calls.append(call)
         if threading.get_ident() != self._server:
             self._needed.set()
-            self._ring()
+            self.ring()
 
-    def _ring(self) -> None:
+    def ring(self) -> None:
+        """Have the serving thread look up."""
         with contextlib.suppress(OSError):  # full, so it will be heard; or closed, so nobody serves
             self._rope.send(b"\0")
 

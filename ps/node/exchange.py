@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ps.codecs.streams import Streams
+from ps.lanes import Lane
 from ps.messages import Fetch, Fetched, Gauge, Norm, Payload, Publish, Push
+from ps.node.courier import Courier
 from ps.node.fetcher import Fetcher
 from ps.node.monitor import Monitor
 from ps.node.peers import Peers
@@ -40,6 +43,7 @@ class Exchange:
         streams: Streams,
         peers: Peers,
         monitor: Monitor,
+        lane: Lane,
     ) -> None:
         self._plan = plan = store.plan
         self._rank = rank
@@ -49,6 +53,8 @@ class Exchange:
         self._peers = peers
         self._monitor = monitor
         self._lock = threading.Lock()
+        self._lane = lane  # all of the server's arithmetic runs there
+        self._courier = Courier(lane, monitor.wake)
         self._dtypes = [dtype_of(plan.dtype(shard)) for shard in range(len(plan.shards))]
         self._leaves = [s.owner != rank and not plan.children(s.owner, rank) for s in plan.shards]
         # When steps do not wait for the wire, this much may queue for a link before they do.
@@ -61,8 +67,11 @@ class Exchange:
         self._serving = self._idle = 0.0  # seconds
         self._fetcher = Fetcher(store, rank, peers, self._wait)
         self.fetch = self._fetcher.fetch
-        self.clock = -1
+        self.clock = self.skipped = -1
         self.keeps_unsent = streams.keeps_unsent
+
+    def close(self) -> None:
+        self._courier.close()
 
     def take_readings(self) -> Readings:
         """Those since the last call."""
@@ -73,7 +82,7 @@ class Exchange:
         return taken
 
     def share(self) -> None:
-        with self._lock:
+        with self._lock, self._lane:
             for to, news, weights, _ in self._server.share():
                 assert isinstance(news, Publish) and not isinstance(weights, list)
                 known = None if weights is None else self._streams.published(news.shard, weights)
@@ -81,7 +90,10 @@ class Exchange:
 
     def push(self, push: Push, gradient: Values | None) -> None:
         push = replace(push, version=self._pulled[push.shard])
-        with self._lock:
+        self._courier.send(partial(self._push, push, gradient), gradient)
+
+    def _push(self, push: Push, gradient: Values | None) -> None:
+        with self._lock, self._lane:
             if isinstance(gradient, Tensor):
                 gradient = self._streams.push(push, gradient, self._leaves[push.shard])
             self._carry_out(self._server.receive(self._rank, push, gradient))
@@ -98,13 +110,14 @@ class Exchange:
                 if isinstance(message, Norm) or not len(payload)
                 else self._decode(message, payload)
             )
-            with self._lock:
+            with self._lock, self._lane:
                 self._carry_out(self._server.receive(sender, message, values))
         self._serving += time.perf_counter() - began
 
     def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
         def complete() -> bool:
-            return self._slowest() >= clock and self._peers.backlog() <= self._window
+            sent = self._courier.is_idle() and self._peers.backlog() <= self._window
+            return sent and self._slowest() >= clock
 
         done = False
         while not done:
@@ -160,9 +173,11 @@ class Exchange:
         if values is not None:
             if weights is None:
                 weights = self._streams.take(news.shard, values, news.whole)
-            self._fresh[news.shard] = news.version, weights
+            self._fresh[news.shard] = news.version, self._lane.to_model(weights)
         elif self._plan.holds_rows(news.shard):
             self._pulled[news.shard] = news.version
+        if news.skipped:
+            self.skipped = news.version
         self._clocks[news.shard] = news.clock
 
     def _send(
@@ -170,7 +185,9 @@ class Exchange:
     ) -> None:
         payload: Payload = b""
         if to and values is not None:
-            payload = raw(values) if isinstance(values, Tensor) else pack_rows(values)
+            payload = (
+                raw(self._lane.to_host(values)) if isinstance(values, Tensor) else pack_rows(values)
+            )
         # Later shards hold earlier layers, which the next forward pass needs first.
         urgency = 0 if isinstance(message, Norm) else message.shard
         for rank in to:

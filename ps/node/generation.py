@@ -12,9 +12,10 @@ import torch
 from ps import messages as m
 from ps.codecs.streams import open_streams
 from ps.errors import ProtocolError
+from ps.lanes import open_lane
 from ps.mesh import lead
 from ps.messages import Payload
-from ps.modes.kits import KITS
+from ps.modes.kits import kit_for
 from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.node.custody import Custody, Shelf
@@ -52,6 +53,7 @@ class Generation:
         self._assign = assign
         self.number = assign.generation
         self.step = 0
+        self._restored = False
         me = m.Peer(self.number, node.rank)
         self._peers = node.door.peers = Peers(node.network, me, self._from_peer, self._link_down)
         if node.store is None or node.store.plan != assign.plan:
@@ -66,6 +68,8 @@ class Generation:
 
     def close(self) -> None:
         self._peers.close()
+        if self._restored:
+            self._exchange.close()
 
     def obey(self, order: m.Message, payload: Payload) -> None:
         worker = self._node.worker
@@ -132,7 +136,7 @@ class Generation:
         if order.snapshot is not None:
             packed = self.custody.rewind(order.snapshot, order)
         part: Part = unpack(packed)
-        recipe, kit = node.recipe, KITS[node.recipe.mesh.mode]
+        recipe, kit = node.recipe, kit_for(node.recipe)
         self._streams = streams = open_streams(
             recipe.mesh, plan.workers, node.device, part["streams"]
         )
@@ -145,9 +149,11 @@ class Generation:
             self._begin_tables(stored=bool(part.get("tables")))
         self._store.open(order.snapshot)
         server = kit.server(plan, node.rank, order.step, clip_norm, self._arithmetic)
+        lane = open_lane(node.device)
         self._exchange = Exchange(
-            self._store, node.rank, self.number, server, streams, self._peers, node.monitor
+            self._store, node.rank, self.number, server, streams, self._peers, node.monitor, lane
         )
+        self._restored = True
         if node.worker:
             rows = self._assign.rows
             node.worker.join(plan, rows, self._exchange, part["worker"], order.total_steps)

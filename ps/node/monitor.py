@@ -18,6 +18,10 @@ class Monitor:
         self.newest = 0  # the latest generation that the coordinator has opened
         self.over = False
 
+    def wake(self) -> None:
+        """For a thread that has changed what the main thread waits for."""
+        self._network.ring()
+
     def wait(self, ready: Callable[[], object], generation: int | None = None) -> None:
         def ready_or_raise() -> object:
             if self.over or generation not in (None, self.newest):

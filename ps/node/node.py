@@ -10,12 +10,12 @@ from ps import messages as m
 from ps.errors import ClusterError, describe
 from ps.mesh import ports
 from ps.messages import Payload
-from ps.modes.kits import KITS
+from ps.modes.kits import kit_for
 from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.generation import Generation, Outfit
-from ps.node.memory import keep_freed_memory
+from ps.node.memory import explain_shortage, keep_freed_memory
 from ps.node.monitor import Monitor, Superseded
 from ps.node.peers import Door
 from ps.node.ticket import Seat, Ticket
@@ -54,6 +54,10 @@ class _Node:
             except Exception as error:
                 self._fail(error)
                 self._monitor.wait(lambda: False)  # until the coordinator has read that
+        if self._generation:
+            self._generation.close()
+        if self._outfit and self._outfit.worker:
+            self._outfit.worker.close()
         self._outfit = self._generation = None
         if not control.trusted:
             host, port = ticket.coordinator
@@ -75,7 +79,7 @@ class _Node:
         partition, worker = spool_partition(rows or (), seat.scratch), None
         if rows is not None:
             keep_freed_memory()
-            worker = KITS[recipe.mesh.mode].worker(recipe, partition, seat.rank, device)
+            worker = kit_for(recipe).worker(recipe, partition, seat.rank, device)
         control.send(m.Loaded(partition.census, str(device)))
         self._outfit = Outfit(
             rank=seat.rank,
@@ -102,7 +106,7 @@ class _Node:
                 self._generation = Generation(outfit, order)
                 continue
             assert self._generation
-            with contextlib.suppress(Superseded):
+            with contextlib.suppress(Superseded), explain_shortage(outfit.recipe):
                 self._generation.obey(order, payload)
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:

@@ -16,7 +16,10 @@ _PUBLISH = len(frame(Publish(shard=1, version=1000, clock=1000))[0])
 
 @dataclass(frozen=True)
 class Cost:
-    """In bytes. Traffic is the mean for a step. Memory leaves out activations, rows and torch."""
+    """In bytes. Traffic is the mean for a step. Memory leaves out activations, data and torch.
+
+    Both leave out what depends on the ids: a table's rows that travel, or have changed of late.
+    """
 
     owned: int
     children: int  # the most that push to it in any one tree
@@ -39,15 +42,17 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
         )
     total, all_pushes, all_publishes = owned.total(), pushes.total(), publishes.total()
     local = resolved(mesh, "local_steps") is not None
-    state = bool(resolved(mesh, "outer_momentum")) if local else optimizer_bytes / total
+    state = bool(resolved(mesh, "outer_momentum")) if local else optimizer_bytes / max(1, total)
     carried = optimizer_bytes * local + total * bool(codec)  # by each worker, at most
     per_owned = 1 + state + bool(codec)  # master weights, optimizer state, the published copy
 
     parts = [owned[r] * per_owned + carried * (r < plan.workers) for r in range(plan.nodes)]
-    kept = list(parts)
+    kept, rows = list(parts), [plan.row_bytes(rank) for rank in range(plan.nodes)]
+    held = list(rows)
     for rank, keepers in enumerate(choose_keepers([("", "")] * plan.nodes, mesh.replicas)):
         for keeper in keepers:
             kept[keeper] += parts[rank]
+            held[keeper] += rows[rank]
 
     costs = []
     for rank in range(plan.nodes):
@@ -67,8 +72,11 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
             + sum(owned[root] for root, n in below.items() if n or root == rank)  # means
             + parts[rank]
             + 2 * kept[rank]  # the last snapshot, and the next
+            + held[rank]  # its rows of the tables, and its wards'
         )
         steps = stride(mesh)
         most = max(below.values(), default=0)
-        costs.append(Cost(owned[rank], most, sent // steps, received // steps, int(memory)))
+        costs.append(
+            Cost(owned[rank] + rows[rank], most, sent // steps, received // steps, int(memory))
+        )
     return costs

@@ -47,6 +47,7 @@ class Layout(Struct, frozen=True):
     parameters: tuple[Parameter, ...]
     single_owner: bool = False  # the optimizer may look across tensors
     tables: tuple[Table, ...] = ()
+    statistics: int = 0  # a solver pushes so many values, and not gradients, for its one shard
 
     @property
     def table_bytes(self) -> int:
@@ -142,6 +143,13 @@ class Plan(Struct, frozen=True, dict=True):
 
     def owned(self, rank: int) -> Iterator[tuple[int, Shard]]:
         return ((i, shard) for i, shard in enumerate(self.shards) if shard.owner == rank)
+
+    def row_bytes(self, rank: int) -> int:
+        """Of the tables' rows that it owns, with their optimizer's state."""
+        if rank not in self.table_owners:
+            return 0
+        place = self.table_owners.index(rank), len(self.table_owners)
+        return sum(table.share(*place) * table.row_bytes for table in self.layout.tables)
 
     def dtype(self, shard: int) -> str:
         return self.layout.parameters[self.shards[shard].pieces[0].parameter].dtype

@@ -58,6 +58,9 @@ def cut_shards(layout: Layout, shares: Mapping[int, float], pipelined: bool) -> 
     They are taken last first, the order in which backward finishes their gradients, and each
     shard goes to the owner that is furthest below its share.
     """
+    if layout.statistics:
+        pieces = tuple(Piece(i, 0, p.size) for i, p in enumerate(layout.parameters))
+        return (Shard(min(shares), pieces),)
     total = layout.bytes
     most = max(shares.values()) * total
     turns = math.ceil(most / SHARD_BYTES)

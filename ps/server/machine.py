@@ -4,7 +4,7 @@ For each shard and step:
 
 1. Each node of the shard's tree collects a push from every child, and one from its own worker.
 2. It averages them in order of rank, whatever order they came in, so the bits are repeatable.
-   Any node but the owner pushes that mean on to its parent.
+   Any node but the owner pushes that mean on to its parent. If one overflowed, there is no mean.
 3. With clipping, owners swap the norms of all their shards before any of them is applied.
 4. The owner applies the optimizer, and the weights are handed down the tree.
 """
@@ -14,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from ps.messages import Gauge, Norm, Publish, Push
 from ps.plan.model import Plan
@@ -28,6 +30,7 @@ class Gradient(Generic[T]):
     values: T | None
     weight: float
     unused: frozenset[int]
+    overflow: bool = False
 
 
 class Send(NamedTuple, Generic[T]):
@@ -97,15 +100,14 @@ class Server(Generic[T]):
             return [Send([self._plan.parent(owner, self._rank)], push, values)]
         pushes = self._pushes[shard]
         assert sender not in pushes
-        pushes[sender] = Gradient(values, push.weight, frozenset(push.unused))
+        pushes[sender] = Gradient(values, push.weight, frozenset(push.unused), push.overflow)
         if len(pushes) < sources:
             return []
         del self._pushes[shard]
         mean = self._average(shard, [pushes[rank] for rank in sorted(pushes)])
         if owner != self._rank:
-            onward = Push(
-                shard, push.step, mean.weight, tuple(sorted(mean.unused)), whole=push.whole
-            )
+            unused = tuple(sorted(mean.unused))
+            onward = replace(push, weight=mean.weight, unused=unused, overflow=mean.overflow)
             return [
                 Send([self._plan.parent(owner, self._rank)], onward, mean.values, computed=True)
             ]
@@ -118,8 +120,9 @@ class Server(Generic[T]):
 
     def _average(self, shard: int, gradients: list[Gradient[T]]) -> Gradient[T]:
         parts = [(g.values, g.weight) for g in gradients if g.values is not None]
-        if not parts:
-            return Gradient(None, 0.0, frozenset())
+        overflow = any(g.overflow for g in gradients)
+        if overflow or not parts:
+            return Gradient(None, 0.0, frozenset(), overflow)
         unused = frozenset.intersection(*(g.unused for g in gradients if g.values is not None))
         weight = sum(weight for _, weight in parts)
         return Gradient(self._arithmetic.average(shard, parts), weight, unused)
@@ -144,8 +147,9 @@ class Server(Generic[T]):
         gradients, self._averaged = dict(sorted(self._averaged.items())), {}
         self._arithmetic.update(step, gradients, scale)
         self._versions.update(dict.fromkeys(gradients, step + 1))
-        return [self._publish(shard, whole) for shard in gradients]
+        return [self._publish(shard, whole, mean.overflow) for shard, mean in gradients.items()]
 
-    def _publish(self, shard: int, whole: bool = False) -> Send[T]:
-        message = Publish(shard, self._versions[shard], clock=self._versions[shard], whole=whole)
+    def _publish(self, shard: int, whole: bool = False, skipped: bool = False) -> Send[T]:
+        version = self._versions[shard]
+        message = Publish(shard, version, clock=version, whole=whole, skipped=skipped)
         return Send(self._audience(shard), message, self._arithmetic.weights(shard), computed=True)

@@ -41,8 +41,7 @@ class Shards:
         self.optimizers.put_groups(part["groups"])
         self._load(model, rank, part)
 
-    @staticmethod
-    def _make_optimizers(recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
+    def _make_optimizers(self, recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
         return Optimizers(model, recipe.optimizer, recipe.scheduler, total_steps)
 
     def _load(self, model: nn.Module, rank: int, part: Part) -> None:

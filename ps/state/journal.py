@@ -52,7 +52,9 @@ class Journal:
         entries = self._entries
         entries.mesh = {"workers": plan.workers, **choices(mesh)}
         entries.trees = {root: tree.parents for root, tree in plan.trees.items()}
-        entries.nodes = [Node(**seat, bytes_owned=0) for seat in seats]
+        entries.nodes = [
+            Node(**seat, bytes_owned=plan.row_bytes(i)) for i, seat in enumerate(seats)
+        ]
         for shard in plan.shards:
             entries.nodes[shard.owner].bytes_owned += plan.bytes(shard)
         self._write()

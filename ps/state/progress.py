@@ -15,8 +15,10 @@ Record = dict[str, Any]
 
 class Progress(Struct, frozen=True):
     history: tuple[Record, ...] = ()
-    # Of the epoch under way:
-    step: int = 0
+    step: int = 0  # of the epoch under way
+    opened: int = 0  # that epoch's step after which the record under way began
+    best: int = 0  # the number, from 1, of the record whose weights early stopping would return
+    # Of the record under way:
     seconds: float = 0.0
     bytes_sent: int = 0
     snapshot_bytes: int = 0
@@ -26,12 +28,26 @@ class Progress(Struct, frozen=True):
 
     @property
     def epoch(self) -> int:
-        return len(self.history) + 1
+        return self.history[-1]["epoch"] + (not self.opened) if self.history else 1
 
     @property
     def base(self) -> int:
         """The steps of all finished epochs."""
-        return sum(record["steps"] for record in self.history)
+        return sum(record["steps"] for record in self.history) - self.opened
+
+    @property
+    def is_closed(self) -> bool:
+        """Has no step been taken since the last record?"""
+        return self.step == self.opened
+
+    def epoch_ends(self) -> list[Record]:
+        last = {record["epoch"]: record for record in self.history}
+        return [record for epoch, record in last.items() if epoch < self.epoch]
+
+    def is_best_of(self, later: "Progress") -> bool:
+        """The loss tells it from a record of that number which a recovery has undone."""
+        there = self.is_closed and len(self.history) == later.best > 0
+        return there and self.history[-1]["loss"] == later.history[later.best - 1]["loss"]
 
     def after(self, stop: int, seconds: float, answers: Sequence[Trained]) -> "Progress":
         """With one more leg, which ended at step `stop`."""
@@ -65,4 +81,4 @@ class Progress(Struct, frozen=True):
     def __str__(self) -> str:
         if self.step:
             return f"epoch {self.epoch}, step {self.step}"
-        return f"the end of epoch {len(self.history)}" if self.history else "the start"
+        return f"the end of epoch {self.epoch - 1}" if self.history else "the start"

@@ -65,11 +65,14 @@ class Run:
         return self._checkpoints / f"{1 + max(map(int, self._names()), default=0):06d}"
 
     def finished(self, checkpoint: Folder) -> None:
-        """Keep the newest few, and the newest from an epoch's end, which suits any worker count."""
+        """Keep the newest few; the newest from an epoch's end, which suits any worker count; and
+        the best that early stopping would return from any of those."""
         self._whole.add(checkpoint)
-        whole = dict(self._newest_first())
-        epoch_ends = [name for name, found in whole.items() if not found.manifest.progress.step]
-        for name in set(self._names()) - {*list(whole)[:_KEPT], *epoch_ends[:1]}:
+        whole = {name: found.manifest.progress for name, found in self._newest_first()}
+        kept = [*list(whole)[:_KEPT], *[name for name in whole if not whole[name].step][:1]]
+        for later in [whole[name] for name in kept]:
+            kept += [name for name in whole if whole[name].is_best_of(later)][:1]
+        for name in set(self._names()) - set(kept):
             self._checkpoints.delete(name)
 
     def write_history(self, history: Sequence[Record]) -> None:

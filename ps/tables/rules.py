@@ -57,7 +57,8 @@ class RowOptimizer(NamedTuple):
             raise SettingsError(
                 f"{name} is a table with sparse gradients, which {kind.__name__} cannot update. "
                 "Give it an SGD, Adagrad or SparseAdam of its own, as in `lambda m: [SparseAdam("
-                "m.table.parameters()), AdamW(m.head.parameters())]`; or set sparse=False"
+                "m.table.parameters()), AdamW(m.head.parameters())]`, or a job file's "
+                "[optimizer.tables]; or set sparse=False"
             )
         for option in ("momentum", "weight_decay"):
             if group.get(option):

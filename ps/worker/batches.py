@@ -28,7 +28,7 @@ class Batches:
     ) -> None:
         self.epoch = epoch
         self._all_rows = sum(rows)
-        self._steps = steps = steps_per_epoch(self._all_rows, batch_size)
+        self.steps = steps = steps_per_epoch(self._all_rows, batch_size)
         first_extra = sum(count % steps for count in rows[:rank])
         extra = (np.arange(steps) - first_extra) % steps < rows[rank] % steps
         self._bounds = np.concatenate([[0], np.cumsum(rows[rank] // steps + extra)])
@@ -41,4 +41,4 @@ class Batches:
 
     def whole_size(self, step: int) -> int:
         """The rows of this step on all workers together."""
-        return self._all_rows // self._steps + (step < self._all_rows % self._steps)
+        return self._all_rows // self.steps + (step < self._all_rows % self.steps)

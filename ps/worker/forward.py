@@ -1,6 +1,6 @@
 """Running the user's model on rows, the same way in training, validation and scoring."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -8,40 +8,64 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ps.worker.spool import Columns
+from ps.errors import SettingsError
+from ps.worker.feed import Batch, map_tensors
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Outcome(NamedTuple):
     output: Any
-    label: Tensor
+    label: Any
     weight: Tensor | None
+    rows: int
 
 
 def float_type(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
+def logits(output: Any, user: str) -> Tensor:
+    """What stands for the model's prediction."""
+    found = output.get("logits") if isinstance(output, Mapping) else output
+    if not isinstance(found, Tensor):
+        keys = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
+        raise SettingsError(
+            f"the model returned a {type(output).__name__}{keys}, but {user} needs a tensor, or a "
+            "mapping with 'logits'"
+        )
+    return found
+
+
 class Forward:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
         self._model = model
         self._device = device
         self._float = float_type(model)
+        self._half = PRECISIONS[precision]
 
-    def output(self, columns: Columns) -> Any:
-        features = torch.from_numpy(columns["features"])
-        features = features.to(self._device, self._float if features.is_floating_point() else None)
-        if len(features) > 1:
-            return self._model(features)
+    def __call__(self, batch: Batch) -> Outcome:
+        inputs = map_tensors(self._as_input, batch.inputs)
+        label, weight = map_tensors(lambda t: t.to(self._device), [batch.label, batch.weight])
+        if batch.rows > 1:
+            return Outcome(self._run(inputs), label, weight, batch.rows)
         with _spare_batch_norm(self._model):
-            output = self._model(features)
+            output = self._run(inputs)
         squeezed = isinstance(output, Tensor) and output.shape[:1] != (1,)
-        return output.unsqueeze(0) if squeezed else output
+        return Outcome(output.unsqueeze(0) if squeezed else output, label, weight, 1)
 
-    def __call__(self, columns: Columns) -> Outcome:
-        label = torch.from_numpy(columns["label"]).to(self._device)
-        weight = columns.get("weight")
-        on_device = None if weight is None else torch.from_numpy(weight).to(self._device)
-        return Outcome(self.output(columns), label, on_device)
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, self._float if tensor.is_floating_point() else None)
+
+    def _run(self, inputs: Any) -> Any:
+        if self._half is None:
+            return self._call(inputs)
+        with torch.autocast(self._device.type, self._half):
+            output = self._call(inputs)
+        return map_tensors(lambda t: t.float() if t.dtype == self._half else t, output)
+
+    def _call(self, inputs: Any) -> Any:
+        return self._model(**inputs) if isinstance(inputs, dict) else self._model(inputs)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ps import checks
 from ps.errors import DataError, SettingsError
+from ps.worker.forward import Outcome, logits
 
 NAMED: dict[str, Callable[..., nn.Module]] = {
     "cross_entropy": nn.CrossEntropyLoss,
@@ -18,6 +19,7 @@ NAMED: dict[str, Callable[..., nn.Module]] = {
     "mse": nn.MSELoss,
     "l1": nn.L1Loss,
 }
+OWN = "model"  # the loss is what the model returns
 # torch's functions, which mean just what their modules do.
 _MODULES: list[tuple[object, Callable[..., nn.Module]]] = [
     (F.cross_entropy, nn.CrossEntropyLoss), (F.nll_loss, nn.NLLLoss), (F.mse_loss, nn.MSELoss),
@@ -44,9 +46,12 @@ class Objective:
     """`label` names the label's column in messages. `weighted` says that rows have weights."""
 
     def __init__(self, loss: Any, label: str = "label", weighted: bool = False) -> None:
-        self.name = checks.one_of("loss", loss, NAMED) if isinstance(loss, str) else None
-        known = NAMED[self.name] if self.name else next((m for f, m in _MODULES if f is loss), None)
-        if known:
+        self.name = checks.one_of("loss", loss, [*NAMED, OWN]) if isinstance(loss, str) else None
+        if self.name == OWN:
+            loss = _own_loss
+        elif known := NAMED.get(self.name or "") or next(
+            (m for f, m in _MODULES if f is loss), None
+        ):
             loss = known(reduction="none" if weighted else "mean")
         if not callable(loss) or isinstance(loss, type):
             raise SettingsError(
@@ -65,13 +70,14 @@ class Objective:
         self.is_binary = isinstance(loss, _BINARY)
         self.is_element_wise = isinstance(loss, _ELEMENT_WISE)
         self.outputs = next((kind for kind, types in _OUTPUTS if isinstance(loss, types)), None)
+        self._compares = isinstance(loss, nn.modules.loss._Loss)  # one tensor with another
         self._broadcasts: bool | None = None
 
     def describe(self) -> str:
         function = self.function
         if isinstance(function, nn.Module):
             return self.name or type(function).__name__
-        return "a function"
+        return "the model's own" if self.name == OWN else "a function"
 
     def settings(self) -> str:
         """Those of a loss module, such as class weights."""
@@ -85,17 +91,17 @@ class Objective:
         if isinstance(self.function, nn.Module):
             self.function.to(device)
 
-    def __call__(self, output: Any, label: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
-        """`label` comes from `match`. If the weight returned is 0, the mean is meaningless."""
-        rows = len(label)
-        value = self.function(output, label)
+    def __call__(self, outcome: Outcome) -> tuple[Tensor, float]:
+        """`outcome` comes from `match`. If the weight returned is 0, the mean is meaningless."""
+        output, label, weight, rows = outcome
+        value = (_own_loss if label is None and self._compares else self.function)(output, label)
         if weight is not None and (isinstance(value, tuple) or value.dim() == 0):
             raise SettingsError(_NEEDS_ROWS)
         if isinstance(value, tuple):
             total, count = value
             return total / count, float(count)
         if value.dim() == 0:
-            return (value / rows, rows) if self.summed else (value, self._denominator(label))
+            return (value / rows, rows) if self.summed else (value, self._denominator(label, rows))
         if len(value) != rows:
             raise SettingsError(
                 f"the loss gave shape {tuple(value.shape)} for {rows} rows: it must give the "
@@ -105,19 +111,28 @@ class Objective:
             return value.mean(), rows
         value = value.reshape(rows, -1)
         weight = weight[:, None].expand_as(value)
-        if self.takes_classes and not label.is_floating_point():
+        if self.takes_classes and _is_whole(label):
             weight = weight * (label.reshape(rows, -1) != self.function.ignore_index)
         total_weight = weight.sum()
         return (value * weight).sum() / total_weight, float(total_weight)
 
-    def match(self, output: Any, label: Tensor) -> Tensor:
-        """The label in the shape and type that the loss expects beside this output."""
-        if not isinstance(output, Tensor):
-            if self.takes_classes or self.is_element_wise:
+    def match(self, outcome: Outcome) -> Outcome:
+        """With the output that the loss takes, and the label in the shape and type it expects."""
+        output, label, weight, rows = outcome
+        computed = label is None and isinstance(output, Mapping) and "loss" in output
+        if self._compares and not computed:
+            if not isinstance(label, Tensor):
+                found = "there is no label" if label is None else "the label is not one tensor"
                 raise SettingsError(
-                    f"the model returned a {type(output).__name__}, but the loss needs a tensor"
+                    f"{self.describe()} compares the output with a label, but {found}: give one, "
+                    "or a loss function of your own, or have the model return its loss"
                 )
-            return label
+            output = logits(output, self.describe())
+        if isinstance(output, Tensor) and isinstance(label, Tensor) and self.name != OWN:
+            label = self._fit(output, label)
+        return Outcome(output, label, weight, rows)
+
+    def _fit(self, output: Tensor, label: Tensor) -> Tensor:
         if self.takes_classes:
             return self._as_classes(output, label)
         if self.is_element_wise:
@@ -167,11 +182,11 @@ class Objective:
             value = label[wrong][0].item()
             raise DataError(f"column {self.label!r} holds {value:g}, which is not {wanted}")
 
-    def _denominator(self, label: Tensor) -> float:
+    def _denominator(self, label: Tensor, rows: int) -> float:
         """What torch divided by to get its mean. Anyone else's is taken to be over the rows."""
         forward = getattr(type(self.function), "forward", None)
-        if label.is_floating_point() or not any(forward is kind.forward for kind in _CLASSES):
-            return len(label)
+        if not any(forward is kind.forward for kind in _CLASSES) or not _is_whole(label):
+            return rows
         counted = label != self.function.ignore_index
         class_weights = self.function.weight
         return float(
@@ -191,6 +206,17 @@ class Objective:
                 self.function(*pair)
             self._broadcasts = watch.met
         return self._broadcasts
+
+
+def _own_loss(output: Any, label: object) -> Any:
+    if not isinstance(output, Mapping):
+        return output
+    if output.get("loss") is None:
+        raise SettingsError(
+            f"the model is to give its own loss, but returned only {', '.join(map(str, output))}: "
+            "give it its labels among its inputs, or name a loss"
+        )
+    return output["loss"]
 
 
 class _ShapeWatch(TorchFunctionMode):
@@ -213,6 +239,10 @@ class _ShapeWatch(TorchFunctionMode):
         if both and isinstance(result, Tensor):
             self.met |= result.shape == torch.broadcast_shapes(*self._shapes)
         return result
+
+
+def _is_whole(label: Tensor | None) -> bool:
+    return label is not None and not label.is_floating_point()
 
 
 def _alike(a: torch.Size, b: torch.Size) -> bool:

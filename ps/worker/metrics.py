@@ -14,6 +14,7 @@ from ps import checks
 from ps.errors import DataError, SettingsError
 from ps.messages import Payload
 from ps.state.packing import pack, unpack
+from ps.worker.forward import Outcome, logits
 from ps.worker.losses import Objective
 
 BINARY = ("logits", "probabilities")
@@ -135,6 +136,10 @@ def name_metrics(
     return named
 
 
+def higher_is_better(metric: Any) -> bool | None:
+    return metric in FOR_CLASSES if isinstance(metric, str) else metric.higher_is_better
+
+
 def _snake(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
@@ -209,19 +214,17 @@ class Scores:
             for name, metric in name_metrics(metrics, objective).items()
         }
 
-    def add(self, output: Any, label: Tensor, weight: Tensor | None) -> None:
-        label = self._objective.match(output, label)
-        mean, total = self._objective(output, label, weight)
-        self._rows += len(label)
+    def add(self, outcome: Outcome) -> None:
+        outcome = self._objective.match(outcome)
+        mean, total = self._objective(outcome)
+        self._rows += outcome.rows
         if total:
             self._loss += float(mean) * total
             self._weight += total
-        if self._metrics and not isinstance(output, Tensor):
-            raise SettingsError(
-                f"metrics need a model that returns a tensor, not a {type(output).__name__}"
-            )
-        for metric in self._metrics.values():
-            metric.add(output, label)
+        for name, metric in self._metrics.items():
+            if not isinstance(outcome.label, Tensor):
+                raise SettingsError(f"the metric {name} needs a label that is one tensor")
+            metric.add(logits(outcome.output, f"the metric {name}"), outcome.label)
 
     def packed(self) -> bytes:
         """Empty if there were no rows."""

@@ -76,9 +76,16 @@ class Replica:
         self._lookups.clear()
 
     def scale_gradients(self, factor: float) -> None:
-        for parameter in [*self.parameters, *self._lookups.leaves()]:
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
+        for gradient in self._gradients():
+            gradient.mul_(factor)
+
+    def has_finite_gradients(self) -> bool:
+        """With one wait for the device."""
+        return bool(nn.utils.get_total_norm(self._gradients()).isfinite())
+
+    def _gradients(self) -> list[Tensor]:
+        tensors = [*self.parameters, *self._lookups.leaves()]
+        return [tensor.grad for tensor in tensors if tensor.grad is not None]
 
     def complete(self, loss: Tensor | None, clip_norm: float | None) -> None:
         """Run a step's last backward pass with nothing emitted, and clip the gradient."""

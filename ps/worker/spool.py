@@ -1,5 +1,6 @@
 """A partition's rows on local disk, so that memory stays flat and every epoch reads them fast."""
 
+import hashlib
 import math
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,19 @@ from numpy.typing import NDArray
 
 from ps.hashing import mix
 from ps.messages import Census
+from ps.worker.ragged import Ragged
 
-Columns = Mapping[str, NDArray[Any]]  # "features", "label" and perhaps "weight"; rows come first
+Column = NDArray[Any] | Ragged  # rows come first
+# A key is a role: "features", "label" or "weight". A dot and a name follow if a role has several.
+Columns = Mapping[str, Column]
+
+
+def role_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def count_rows(columns: Columns) -> int:
+    return next(map(len, columns.values()), 0)
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,10 @@ class Spool:
 
     def take(self, rows: NDArray[np.int64] | slice) -> Columns:
         places = self._order[rows]
-        return {name: column.take(places, axis=0) for name, column in self._columns.items()}
+        return {
+            key: column[places] if isinstance(column, Ragged) else column.take(places, axis=0)
+            for key, column in self._columns.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,7 @@ def spool_partition(chunks: Iterable[Chunk], directory: str | None = None) -> Pa
         validation_rows=len(validation),
         skipped=skipped,
         fingerprint=(training.fingerprint + 3 * validation.fingerprint) % 2**64,
-        shapes={name: shape for w in writers for name, (_, _, shape) in w.files.items()},
+        shapes={key: shape for writer in writers for key, shape in writer.shapes().items()},
     )
     return Partition(training, validation, census)
 
@@ -73,28 +88,59 @@ class _Writer:
         self._stack = stack
         self._directory = directory
         self._hashes = [np.empty(0, np.uint64)]
-        self.files: dict[str, tuple[IO[bytes], np.dtype[Any], tuple[int, ...]]] = {}
+        self._files: dict[str, _ColumnFile] = {}
 
     def append(self, columns: Columns) -> None:
-        if not columns or not len(columns["features"]):
+        if not count_rows(columns):
             return
-        hashes = np.zeros(len(columns["features"]), np.uint64)
-        for name, column in sorted(columns.items()):
-            column = np.ascontiguousarray(column)
-            if name not in self.files:
+        hashes = np.zeros(count_rows(columns), np.uint64)
+        for key, column in sorted(columns.items()):
+            if key not in self._files:
                 file = self._stack.enter_context(tempfile.TemporaryFile(dir=self._directory))  # noqa: SIM115
-                self.files[name] = file, column.dtype, column.shape[1:]
-            self.files[name][0].write(column.data)
-            hashes = mix(hashes + _hash_rows(column))
+                self._files[key] = _ColumnFile(file, column)
+            hashes = mix(hashes + self._files[key].append(column))
         self._hashes.append(hashes)
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: file.shape for key, file in self._files.items()}
+
     def finish(self) -> Spool:
-        hashes = np.concatenate(self._hashes)
-        columns = {}
-        for name, (file, dtype, shape) in self.files.items():
-            file.flush()
-            columns[name] = np.asarray(np.memmap(file, dtype, "r", shape=(len(hashes), *shape)))
-        return Spool(columns, hashes)
+        columns = {key: file.mapped() for key, file in self._files.items()}
+        return Spool(columns, np.concatenate(self._hashes))
+
+
+class _ColumnFile:
+    def __init__(self, file: IO[bytes], like: Column) -> None:
+        self._file = file
+        self._kind = like.kind if isinstance(like, Ragged) else None
+        values = like.values if isinstance(like, Ragged) else like
+        self._dtype = values.dtype
+        self._count = 0  # of items of this shape
+        self.shape: tuple[int, ...] = values.shape[1:]
+        self._lengths: list[NDArray[np.int64]] = []
+
+    def append(self, column: Column) -> NDArray[np.uint64]:
+        """Returns a hash of each row."""
+        if isinstance(column, Ragged):
+            self._file.writelines(row.data for row in column)
+            self._lengths.append(column.lengths)
+            self._count += int(column.lengths.sum())
+            digests = (hashlib.blake2b(row.data, digest_size=8).digest() for row in column)
+            return np.frombuffer(b"".join(digests), np.uint64)
+        column = np.ascontiguousarray(column)
+        self._file.write(column.data)
+        self._count += len(column)
+        return _hash_rows(column)
+
+    def mapped(self) -> Column:
+        self._file.flush()
+        shape = self._count, *self.shape
+        values = np.empty(0, self._dtype)
+        if self._count:  # an empty file cannot be mapped
+            values = np.asarray(np.memmap(self._file, self._dtype, "r", shape=shape))
+        if self._kind is None:
+            return values
+        return Ragged.of(values, np.concatenate(self._lengths), self._kind)
 
 
 def _hash_rows(column: NDArray[Any]) -> NDArray[np.uint64]:

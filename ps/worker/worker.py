@@ -1,5 +1,6 @@
 """The training loop of one worker."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +19,15 @@ from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.tables.lookups import Lookups
 from ps.tables.rows import Ids, Values
-from ps.worker.batches import Batches, step_seed, steps_per_epoch
+from ps.worker.batches import Batches, step_seed
 from ps.worker.buffers import Buffers
+from ps.worker.feed import Batch
 from ps.worker.forward import Forward
 from ps.worker.graph import check_gradient, check_leaves
+from ps.worker.loader import Loader, Request
 from ps.worker.metrics import Scores
 from ps.worker.replica import Replica
+from ps.worker.scale import LossScale
 from ps.worker.spool import Partition
 
 
@@ -43,6 +47,7 @@ class Servers(Protocol):
 
     keeps_unsent: bool
     clock: int  # as of the last pull: every worker had pushed for so many steps
+    skipped: int  # the latest step that was not applied, since some worker's gradient overflowed
 
 
 class Worker:
@@ -51,22 +56,27 @@ class Worker:
     This one is `sync`. Other modes change what follows the forward passes: `_finish_step`.
     """
 
+    in_lockstep = True  # then a step that overflows on one worker is skipped by all
+
     def __init__(
         self, recipe: Recipe, partition: Partition, rank: int, device: torch.device
     ) -> None:
         self._recipe = recipe
-        self._partition = partition
+        self._loader = Loader(recipe.feed, partition, device)
         self._rank = rank
         self._device = device
         self._model = recipe.model.to(device)
         recipe.objective.to(device)
-        self._forward = Forward(self._model, device)
+        self._forward = Forward(self._model, device, recipe.precision)
         self._buffers = Buffers(self._model)
         self._joined = self._graph_checked = False
         self.tally = Tally()
         self._gauges: dict[str, Gauge] = {}
         self._data_seconds = 0.0
         self.step = 0  # of the run: how many are done
+
+    def close(self) -> None:
+        self._loader.close()
 
     def join(
         self,
@@ -92,9 +102,16 @@ class Worker:
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
         self._buffers.load(state.get("buffers", {}), self._device)
         self.tally = Tally(*state.get("tally", ()))
+        scaled = self._recipe.precision == "fp16"
+        self._scale = LossScale(*state.get("scale", ())) if scaled else None
+        self._overflowed = False
 
     def state(self) -> dict[str, Any]:
-        return {"buffers": self._buffers.changed(), "tally": msgspec.structs.astuple(self.tally)}
+        return {
+            "buffers": self._buffers.changed(),
+            "tally": msgspec.structs.astuple(self.tally),
+            "scale": dataclasses.astuple(self._scale) if self._scale else (),
+        }
 
     def take_readings(self) -> tuple[dict[str, Gauge], float]:
         """The gauges, and the seconds spent fetching rows, since the last call."""
@@ -116,6 +133,8 @@ class Worker:
             for shard, weights in self._servers.pull(clock):
                 self._take(shard, weights)
                 yield shard
+            if self._scale and self.in_lockstep:
+                self._scale.settle(int(clock), self._servers.skipped == clock)
 
         self._replica.arrivals.expect(incoming())
 
@@ -123,33 +142,39 @@ class Worker:
         self._replica.write(shard, weights)
 
     def train(self, leg: Train) -> dict[str, Tensor] | None:
-        """Returns the changed buffers if the leg ends its epoch."""
+        """Returns the changed buffers if the leg closes a record."""
+        if leg.opens:
+            self.tally = Tally()
+        self.step = leg.base + leg.start
+        self._model.train()
+        for step in range(leg.start, leg.stop):
+            self._take_step(leg, step)
+        return self._buffers.changed() if leg.closes else None
+
+    @torch.no_grad()
+    def validate(self, buffers: Mapping[str, Tensor]) -> bytes:
+        recipe = self._recipe
+        self._buffers.load(buffers, self._device)
+        self._model.eval()
+        seed = self._seed(0, self.step)
+        scores = Scores(recipe.objective, recipe.metrics)
+        size = min(recipe.forward_rows, -(-recipe.batch_size // len(self._rows)))
+        for batch in self._loader.in_order(training=False, size=size, seed=seed + 1):
+            scores.add(self._forward(batch))
+        return scores.packed()
+
+    def _take_step(self, leg: Train, step: int) -> None:
         recipe = self._recipe
         if self._batches is None or self._batches.epoch != leg.epoch:
             self._batches = Batches(
                 self._rows, self._rank, recipe.batch_size, recipe.seed, leg.epoch
             )
-        if leg.start == 0:
-            self.tally = Tally()
-        self.step = leg.base + leg.start
-        self._model.train()
-        for step in range(leg.start, leg.stop):
-            self._seed(leg.epoch, step)
-            self._finish_step(*self._forward_passes(self._batches, step), leg)
-        ended = leg.stop == steps_per_epoch(sum(self._rows), recipe.batch_size)
-        return self._buffers.changed() if ended else None
-
-    @torch.no_grad()
-    def validate(self, buffers: Mapping[str, Tensor]) -> bytes:
-        self._buffers.load(buffers, self._device)
-        self._model.eval()
-        self._seed(0, self.step)
-        scores = Scores(self._recipe.objective, self._recipe.metrics)
-        spool = self._partition.validation
-        size = min(self._recipe.forward_rows, -(-self._recipe.batch_size // len(self._rows)))
-        for start in range(0, len(spool), size):
-            scores.add(*self._forward(spool.take(slice(start, start + size))))
-        return scores.packed()
+            self._upcoming = self._loader.batches(self._requests(self._batches, step))
+        self._seed(leg.epoch, step)
+        loss, weight = self._forward_passes(self._batches, step)
+        if self._scale:
+            loss, weight = None, self._unscale(self._scale, loss, weight)
+        self._finish_step(loss, weight, leg)
 
     def _forward_passes(self, batches: Batches, step: int) -> tuple[Tensor | None, float]:
         """The loss whose backward pass completes the share's mean gradient, and its weight."""
@@ -160,14 +185,11 @@ class Worker:
         replica.clear_gradients()
         loss: Tensor | None = None
         summed = total = 0.0
-        for micro_batch in self._split(rows):
+        for _ in self._split(rows):
             if loss is not None:
                 loss.backward()
-            began = time.perf_counter()
-            columns = self._partition.training.take(micro_batch)
-            self._data_seconds += time.perf_counter() - began
-            output, label, row_weights = replica.arrivals.run(partial(self._forward, columns))
-            mean, weight = objective(output, objective.match(output, label), row_weights)
+            outcome = replica.arrivals.run(partial(self._forward, self._next_batch(self._upcoming)))
+            mean, weight = objective(objective.match(outcome))
             if not weight:
                 loss = None
                 continue
@@ -176,12 +198,21 @@ class Worker:
                 replica.scale_gradients(total / (total + weight))
             summed += value * weight
             total += weight
-            factor = scale * weight / total
+            factor = scale * weight / total * (self._scale.value if self._scale else 1)
             loss = mean if factor == 1 else mean * factor
         replica.arrivals.finish()
         old = self.tally
         self.tally = Tally(old.rows + len(rows), old.loss + summed, old.weight + total)
         return loss, total
+
+    def _unscale(self, scale: LossScale, loss: Tensor | None, weight: float) -> float:
+        """Nothing is pushed until all is known to be finite, as a codec would remember a NaN."""
+        self._replica.complete(loss, None)
+        self._replica.scale_gradients(1 / scale.value)
+        self._overflowed = not self._replica.has_finite_gradients()
+        if not self.in_lockstep:
+            scale.settle(self.step + 1, self._overflowed)
+        return 0.0 if self._overflowed else weight
 
     def _checked(self, loss: Tensor, epoch: int, step: int) -> float:
         check_gradient(loss)
@@ -203,7 +234,8 @@ class Worker:
 
     def _push_gradients(self, loss: Tensor | None, weight: float, last: bool = False) -> None:
         def push(shard: int, gradient: Values | None, unused: tuple[int, ...]) -> None:
-            self._servers.push(Push(shard, self.step, weight, unused, last=last), gradient)
+            label = Push(shard, self.step, weight, unused, last=last, overflow=self._overflowed)
+            self._servers.push(label, gradient)
 
         if weight:
             self._replica.backward(loss, push)
@@ -211,12 +243,26 @@ class Worker:
             for shard in range(len(self._plan.owners)):
                 push(shard, None, ())
 
+    def _requests(self, batches: Batches, start: int) -> Iterator[Request]:
+        """For each forward pass from this step to the epoch's end."""
+        for step in range(start, batches.steps):
+            seed = step_seed(self._recipe.seed, batches.epoch, step, self._rank)
+            for number, rows in enumerate(self._split(batches.rows(step)), 1):
+                yield Request(True, rows, seed + number)
+
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
+        began = time.perf_counter()
+        batch = next(batches)
+        self._data_seconds += time.perf_counter() - began
+        return batch
+
     def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         passes = -(-len(rows) // self._recipe.forward_rows)
         return np.array_split(rows, passes) if passes > 1 else [rows] * passes
 
-    def _seed(self, epoch: int, step: int) -> None:
+    def _seed(self, epoch: int, step: int) -> int:
         seed = step_seed(self._recipe.seed, epoch, step, self._rank)
         torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower
         if self._device.type == "cuda":
             torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        return seed

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ps import DataError
+from ps.worker.ragged import Ragged
+from ps.worker.spool import Column
 from spark_jobs.columns.inputs import Input, Inputs, alias
 
 Shape = tuple[int, ...]
@@ -22,7 +24,7 @@ _CHUNK_VALUES = 1 << 22  # bounds what sparse Vectors can grow to
 class Decoded(NamedTuple):
     batch: pa.RecordBatch
     valid: Mask
-    columns: dict[str, NDArray[Any]]  # the valid rows alone; empty if there are none
+    columns: dict[str, Column]  # the valid rows alone; empty if there are none
 
 
 class Decoder:
@@ -32,9 +34,10 @@ class Decoder:
         self._inputs = inputs
         self._skip_invalid = skip_invalid
         self._shapes: dict[str, Shape | None] = {
-            alias(role, index): None if each.joined else each.shape
-            for role, each in inputs.items()
+            alias(key, index): None if each.joined else each.shape
+            for key, each in inputs.items()
             for index in range(len(each.columns))
+            if not each.ragged
         }
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Decoded]:
@@ -48,45 +51,71 @@ class Decoder:
 
     def _decode(self, batch: pa.RecordBatch) -> Decoded:
         invalid = np.zeros(len(batch), bool)
-        columns = {}
-        for role, each in self._inputs.items():
+        columns: dict[str, Column] = {}
+        for key, each in self._inputs.items():
+            if each.ragged:
+                columns[key], bad = _ragged(array := batch[alias(key, 0)], each)
+                invalid |= self._allowed(bad, array, each.columns[0], key, shape=None)
+                continue
             parts = []
             for index in range(len(each.columns)):
-                values, bad = self._column(batch, role, index, each)
+                values, bad = self._column(batch, key, index, each)
                 parts.append(values.reshape(len(values), -1) if each.joined else values)
                 invalid |= bad
-            columns[role] = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+            columns[key] = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
         if invalid.all():
             return Decoded(batch, ~invalid, {})
-        for role, each in self._inputs.items():
-            if each.shape not in (None, found := columns[role].shape[1:]):
+        for key, each in self._inputs.items():
+            made = columns[key]
+            if not isinstance(made, Ragged) and each.shape not in (None, found := made.shape[1:]):
                 raise DataError(f"{each} give shape {found}, but the model takes {each.shape}")
         if invalid.any():
-            columns = {role: values[~invalid] for role, values in columns.items()}
+            columns = {key: values[~invalid] for key, values in columns.items()}
         return Decoded(batch, ~invalid, columns)
 
     def _column(
-        self, batch: pa.RecordBatch, role: str, index: int, each: Input
+        self, batch: pa.RecordBatch, key: str, index: int, each: Input
     ) -> tuple[NDArray[Any], Mask]:
-        array = numbers = batch[alias(role, index)]
+        array = numbers = batch[alias(key, index)]
         if each.classes is not None:
             numbers = pc.index_in(array, pa.array(each.classes, array.type))
-        shape = self._shapes[alias(role, index)]
+        shape = self._shapes[alias(key, index)]
         if shape is None:
             values, bad = np.zeros(len(array), each.dtype), np.ones(len(array), bool)
         elif len(shape) != _depth(array.type):
             raise DataError(f"column {each.columns[index]!r} must have rows of shape {shape}")
         else:
             values, bad = _values(numbers, shape, each.dtype)
-        if role == "weight":
+        if key == "weight":
             bad = bad | (values < 0)
+        return values, self._allowed(bad, array, each.columns[index], key, shape)
+
+    def _allowed(
+        self, bad: Mask, array: pa.Array, name: str, key: str, shape: Shape | None
+    ) -> Mask:
         if bad.any() and not self._skip_invalid:
             sample = array[int(bad.argmax())].as_py()
+            if self._inputs[key].ragged:
+                shape = (len(sample or ()),)
             raise DataError(
-                f"column {each.columns[index]!r} holds {_fault(sample, shape, role)}. Clean the "
-                "data, or train with on_invalid='skip'"
+                f"column {name!r} holds {_fault(sample, shape, key)}. Clean the data, or train "
+                "with on_invalid='skip'"
             )
-        return values, bad
+        return bad
+
+
+def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
+    bad = _mask(array.is_null()).copy()
+    if each.ragged == "numbers":
+        lengths = _lengths(array).clip(0)
+        values, not_finite = _values(array.flatten(), (), each.dtype)
+        bad[np.repeat(np.arange(len(array)), lengths)[not_finite]] = True
+        return Ragged.of(np.ascontiguousarray(values), lengths), bad
+    array = array.cast(pa.large_binary())
+    _, bounds, data = array.buffers()
+    offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
+    assert each.ragged
+    return Ragged(np.frombuffer(data or b"", np.uint8), offsets[:-1], offsets[1:], each.ragged), bad
 
 
 def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Mask]:
@@ -158,14 +187,14 @@ def _mask(array: pa.BooleanArray) -> Mask:
     return mask
 
 
-def _fault(sample: Any, shape: Shape | None, role: str) -> str:
+def _fault(sample: Any, shape: Shape | None, key: str) -> str:
     shown = textwrap.shorten(repr(sample), 100, placeholder=" ...")
     if sample is None:
         return "a null"
     if isinstance(sample, str):
         return f"{shown}, which is no class of the training rows"
     if not isinstance(sample, list | dict):
-        return f"{shown}, which is not a finite number" + (" of at least 0" * (role == "weight"))
+        return f"{shown}, which is not a finite number" + (" of at least 0" * (key == "weight"))
     length = len(sample) if isinstance(sample, list) else sample["size"] or len(sample["values"])
     if not shape or length != shape[0]:
         return f"a row of length {length}" + (f", not {shape[0]}" if shape else "") + f": {shown}"

@@ -1,6 +1,11 @@
 """Which columns feed the model. Stored with a saved model, so scoring reads them the same way."""
 
+from collections.abc import Mapping, Sequence
+
 from msgspec import Struct
+
+from ps.worker.feed import Collate, Feed
+from ps.worker.spool import role_of
 
 
 class Input(Struct, frozen=True):
@@ -12,16 +17,33 @@ class Input(Struct, frozen=True):
     source: str  # Spark's name for the first column's type
     classes: tuple[str, ...] | None = None  # what the numbers stand for, if it held strings
     shape: tuple[int, ...] | None = None  # of one row; known after training
+    ragged: str | None = None  # as `Ragged.kind`, if rows differ in length
 
     def __str__(self) -> str:
         return ", ".join(self.columns)
 
 
-Inputs = dict[str, Input]  # by role: "features", "label" and "weight"
+Inputs = dict[str, Input]  # by the keys of `Columns`
 
 VALIDATION = "psmesh_validation"
 
 
-def alias(role: str, index: int) -> str:
+def alias(key: str, index: int) -> str:
     """Selected columns get plain names, whatever dots and spaces the user's had."""
-    return f"psmesh_{role}_{index}"
+    role, _, name = key.partition(".")
+    return f"psmesh_{role}_{name.encode().hex()}_{index}"
+
+
+def of_role(inputs: Inputs, role: str) -> Inputs:
+    return {key: each for key, each in inputs.items() if role_of(key) == role}
+
+
+def name_label(named: Mapping[str, str | Sequence[str]]) -> str:
+    """For messages, given the columns behind each key."""
+    names = named.get("label", "label")
+    return names if isinstance(names, str) else ", ".join(names)
+
+
+def make_feed(inputs: Inputs, collate: Collate | None) -> Feed:
+    single = {key: each for key, each in inputs.items() if key != "weight" and not each.joined}
+    return Feed(collate, {key: each.columns[0] for key, each in single.items()})

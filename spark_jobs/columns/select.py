@@ -1,6 +1,9 @@
 """On the driver: check the named columns, and select them in the types that workers expect."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 from pyspark.sql import Column, DataFrame
@@ -8,6 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
+from ps.worker.spool import role_of
 from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
 from spark_jobs.launch.failures import plain_spark_errors
 
@@ -15,13 +19,43 @@ Names = str | Sequence[str]
 
 _SPARK_TYPES = {"float32": T.FloatType(), "float64": T.DoubleType(), "int64": T.LongType()}
 _MAX_CLASSES = 100_000
+_ENCODED = {"string": "text", "binary": "bytes"}
 
 
-def check_names(role: str, names: object) -> None:
-    each = names if role != "weight" and isinstance(names, list | tuple) and names else [names]
-    if not all(isinstance(name, str) for name in each):
-        allowed = "a column's name" + ("" if role == "weight" else ", or a list of names")
-        raise SettingsError(f"{role} must be {allowed}, not {names!r}")
+def name_columns(
+    features: object, label: object, weight: object, collated: bool
+) -> dict[str, Names]:
+    """The columns behind each key. `collate` gets each column apart, under its own name."""
+    named = _keyed("features", features) | ({} if label is None else _keyed("label", label))
+    if weight is not None:
+        if not isinstance(weight, str):
+            raise SettingsError(f"weight must be a column's name, not {weight!r}")
+        named["weight"] = weight
+    if collated:
+        if (names := named.pop("features", None)) is None:
+            raise SettingsError("collate makes forward's keywords, so features must list columns")
+        joined = [name for each in named.values() if not isinstance(each, str) for name in each]
+        named |= {f"features.{name}": name for name in _listed(names)}
+        named |= {f"part.{name}": name for name in joined}
+    return named
+
+
+def _keyed(role: str, names: object) -> dict[str, Names]:
+    several = isinstance(names, Mapping) and names and all(isinstance(key, str) for key in names)
+    keyed: dict[str, Any] = {role: names}
+    if several and isinstance(names, Mapping):
+        keyed = {f"{role}.{key}": each for key, each in names.items()}
+    for each in keyed.values():
+        listed = each if isinstance(each, list | tuple) and each else [each]
+        if not all(isinstance(name, str) for name in listed):
+            raise SettingsError(
+                f"{role} must be a column's name, a list of names or a dict of those, not {names!r}"
+            )
+    return keyed
+
+
+def _listed(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def check_frame(what: str, frame: object) -> None:
@@ -34,27 +68,54 @@ def check_frame(what: str, frame: object) -> None:
 
 
 def describe_inputs(
-    frames: Sequence[DataFrame], roles: Mapping[str, Names], float_type: str
+    frames: Sequence[DataFrame], named: Mapping[str, Names], float_type: str, collated: bool = False
 ) -> Inputs:
     """The first of `frames` holds the training rows."""
     inputs = {}
-    for role, names in roles.items():
-        joined = not isinstance(names, str)
-        columns = (names,) if isinstance(names, str) else tuple(names)
+    for key, names in named.items():
+        role, joined, columns = role_of(key), not isinstance(names, str), _listed(names)
         types = [find(frame, columns[0]).dataType for frame in frames]
         flags = role == "label" and all(isinstance(kind, T.BooleanType) for kind in types)
         whole = not joined and role != "weight" and (flags or all(map(_is_integral, types)))
         made = Input(columns, joined, "int64" if whole else float_type, types[0].simpleString())
-        if role == "label" and not joined and isinstance(types[0], T.StringType):
+        if role == "label" and not joined and made.source == "string":
             made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
-        inputs[role] = made
+        elif collated and not joined and role != "weight":
+            made = replace(made, ragged=_ENCODED.get(made.source))
+        inputs[key] = made
     return inputs
+
+
+def with_ragged(frames: Sequence[DataFrame], inputs: Inputs, roles: Collection[str]) -> Inputs:
+    """Mark the flat arrays of these roles that differ in length. That takes a pass over them."""
+    lists = [
+        key
+        for key, each in inputs.items()
+        if role_of(key) in roles and not each.joined and re.fullmatch("array<[^<]*>", each.source)
+    ]
+    if not lists:
+        return inputs
+    sizes = functools.reduce(
+        DataFrame.union,
+        [
+            frame.select([_size(find(frame, inputs[key].columns[0])) for key in lists])
+            for frame in frames
+        ],
+    ).toDF(*(f"size_{i}" for i in range(len(lists))))
+    with plain_spark_errors():
+        (differ,) = sizes.select([F.min(name) < F.max(name) for name in sizes.columns]).collect()
+    found = [key for key, ragged in zip(lists, differ, strict=True) if ragged]
+    return inputs | {key: replace(inputs[key], ragged="numbers") for key in found}
+
+
+def _size(field: T.StructField) -> Column:
+    return F.array_size(quoted(field.name)) if isinstance(field.dataType, T.ArrayType) else F.lit(0)
 
 
 def selection(frame: DataFrame, inputs: Inputs) -> list[Column]:
     return [
-        _convert(find(frame, name), role, wanted).alias(alias(role, index))
-        for role, wanted in inputs.items()
+        _convert(find(frame, name), key, wanted).alias(alias(key, index))
+        for key, wanted in inputs.items()
         for index, name in enumerate(wanted.columns)
     ]
 
@@ -94,14 +155,20 @@ def quoted(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
 
 
-def _convert(field: T.StructField, role: str, wanted: Input) -> Column:
+def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
     column, kind, leaf = quoted(field.name), field.dataType, _leaf(field.dataType)
     problem = None
     if wanted.classes is not None:
         if isinstance(kind, T.StringType):
             return column
         problem = "the model was trained on strings"
-    elif role == "weight" and not isinstance(kind, T.NumericType | T.BooleanType):
+    elif wanted.ragged in _ENCODED.values():
+        if kind.simpleString() == wanted.source:
+            return column
+        problem = f"the model was trained on {wanted.source}"
+    elif wanted.ragged and not (isinstance(kind, T.ArrayType) and kind.elementType == leaf):
+        problem = "the model was trained on lists"
+    elif key == "weight" and not isinstance(kind, T.NumericType | T.BooleanType):
         problem = "a weight must be one number"
     elif wanted.dtype == "int64" and not isinstance(leaf, T.IntegralType | T.BooleanType):
         problem = "the model was trained on whole numbers"
@@ -109,6 +176,8 @@ def _convert(field: T.StructField, role: str, wanted: Input) -> Column:
         return column
     elif not isinstance(leaf, T.NumericType | T.BooleanType):
         problem = "it must hold numbers, booleans, arrays of them or Vectors"
+        if kind.simpleString() in _ENCODED:
+            problem += ", unless a collate function makes tensors of it"
     if problem:
         raise DataError(f"column {field.name!r} has type {kind.simpleString()}, but {problem}")
     return column.cast(_with_leaf(kind, _SPARK_TYPES[wanted.dtype]))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from pyspark.sql import SparkSession
 
@@ -12,7 +13,8 @@ from spark_jobs.job.file import parse_job
 from spark_jobs.job.session import spark_session
 
 _SETTINGS = ("network", "ports", "tls", "start_timeout", "heartbeat_timeout")
-_TIMEOUTS = {"start_timeout": 120, "heartbeat_timeout": 10}  # shorter than a fit's: someone waits
+# Shorter than a fit's, since someone is waiting.
+_TIMEOUTS: dict[str, Any] = {"start_timeout": 120, "heartbeat_timeout": 10}
 
 
 def consult(overrides: Sequence[str], options: Sequence[str]) -> None:

@@ -27,14 +27,17 @@ def describe_data(data: Mapping[str, Any]) -> tuple[list[str], Reading]:
 
 
 def read_data(
-    spark: SparkSession, tables: Tables, model: nn.Module
+    spark: SparkSession, tables: Tables, model: nn.Module | None
 ) -> tuple[DataFrame, DataFrame | float | None]:
-    """The arguments of `Trainer.fit`."""
+    """The arguments of `Trainer.fit`. A solver has no `model` yet."""
     data = tables["data"]
     features, labels = (_names(data.get(role, role)) for role in ("features", "label"))
+    if tables["train"].get("solver") == "nmf":
+        labels = []
+    layers = model.modules() if model else ()
     # Text does not say whether 3 is a measure or an index, but the model does.
     indexes = "collate" in tables["train"] or any(
-        isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()
+        isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in layers
     )
     needs = Needs(
         columns=[*features, *labels, *_names(data.get("weight"))],

@@ -12,6 +12,7 @@ from ps.plan.forecast import forecast
 from ps.plan.model import Tree
 from ps.plan.placement import make_plan
 from ps.recipe import Recipe
+from ps.tables.remote import Remote
 
 _MOST_LINES = 16
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
@@ -34,6 +35,7 @@ def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
         )
     plan = make_plan(recipe.layout, mesh, [f"{rank:09}" for rank in range(mesh.workers)])
     tensors = [*recipe.model.parameters(), *recipe.model.buffers()]
+    tensors = [tensor for tensor in tensors if not isinstance(tensor, Remote)]
     costs = forecast(plan, mesh, sum(t.nbytes for t in tensors), recipe.optimizer_bytes())
     busiest = max(max(cost.sent, cost.received) for cost in costs)
     alone = "driver" if mesh.topology == "star" else "server"
@@ -43,6 +45,7 @@ def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
         "codec": mesh.codec,
         "workers": plan.workers,
         "parameter_bytes": plan.layout.bytes,
+        "table_bytes": plan.layout.table_bytes,
         "shards": len(plan.shards),
         "steps_per_exchange": stride(mesh),
         "bits_per_second": bandwidth * 8,
@@ -69,6 +72,8 @@ def draw_plan(plan: dict[str, Any]) -> Iterator[str]:
         f"{_count(plan['workers'], 'worker')}, "
         f"{_size(plan['parameter_bytes'])} of parameters in {_count(plan['shards'], 'shard')}"
     )
+    if plan["table_bytes"]:
+        yield f"and {_size(plan['table_bytes'])} of tables with their optimizer's state, by row"
     yield ""
     yield from _cut(_draw_tree(plan) if plan["trees"] else _draw_flat(plan))
     yield ""
@@ -81,6 +86,8 @@ def draw_plan(plan: dict[str, Any]) -> Iterator[str]:
     )
     if steps > 1:
         yield "An epoch's end brings an exchange too, so short epochs send more."
+    if plan["table_bytes"]:
+        yield "Not counted: the table rows that a step sends, or that change between snapshots."
     yield "Memory leaves out activations, the rows on disk, and torch itself."
 
 
@@ -88,7 +95,8 @@ def _draw_flat(plan: dict[str, Any]) -> Iterator[str]:
     owners = [node for node in plan["nodes"] if node["bytes_owned"]]
     workers = _span("worker", 0, plan["workers"] - 1)
     yield f"{workers}: each pushes to every owner, and takes its weights back"
-    groups = list(_runs(owners, lambda n: f"{n['bytes_owned'] / plan['parameter_bytes']:.2%}"))
+    total = plan["parameter_bytes"] + plan["table_bytes"]
+    groups = list(_runs(owners, lambda node: f"{node['bytes_owned'] / total:.2%}"))
     for i, (name, share, count) in enumerate(groups, 1):
         branch = "└" if i == len(groups) else "├"
         yield f"  {branch}─▶ {name}: {share} of the parameters" + " each" * (count > 1)

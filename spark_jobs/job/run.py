@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ps import MeshError
+from ps import MeshError, SettingsError
 from ps.state.storage import Folder
 from spark_jobs.display import format_scores
 from spark_jobs.job.data import read_data
@@ -12,14 +12,18 @@ from spark_jobs.job.file import Tables
 from spark_jobs.job.plan import describe_plan, draw_plan, parse_bandwidth
 from spark_jobs.job.session import find_modules, spark_session
 from spark_jobs.job.settings import make_trainer
+from spark_jobs.job.solvers import SolverJob
+from spark_jobs.trainer import Trainer
 
 
 def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
     find_modules(path)
     run_dir = tables.setdefault("train", {}).setdefault("run_dir", f"runs/{path.stem}")
     with spark_session(f"psmesh {path.name}", options) as spark:
-        trainer = make_trainer(tables)  # only now is what came with --py-files on the path
-        rows, validation = read_data(spark, tables, trainer._recipe.model)
+        # Only now is what came with --py-files on the path.
+        trainer = SolverJob(tables) if "solver" in tables["train"] else make_trainer(tables)
+        model = trainer._recipe.model if isinstance(trainer, Trainer) else None
+        rows, validation = read_data(spark, tables, model)
         try:
             last = trainer.fit(rows, validation).history[-1]
         except KeyboardInterrupt as stop:
@@ -30,5 +34,7 @@ def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
 
 def plan_job(path: Path, tables: Tables, bandwidth: str, as_json: bool) -> None:
     find_modules(path)
+    if "solver" in tables.get("train", {}):
+        raise SettingsError("a solver's plan depends on its data, so `psmesh plan` cannot show it")
     plan = describe_plan(make_trainer(tables)._recipe, parse_bandwidth(bandwidth))
     print(json.dumps(plan) if as_json else "\n".join(draw_plan(plan)))

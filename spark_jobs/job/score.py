@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from ps import DataError, TrainingError
 from ps.errors import revive
-from spark_jobs.columns.inputs import Input
+from spark_jobs.columns.inputs import Inputs, of_role
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.formats import Reading
 from spark_jobs.job.outputs import Output
@@ -23,8 +23,7 @@ def predict_job(
 ) -> None:
     output.check_free(spark)
     result = load(model)
-    inputs = result._trained.usage.inputs
-    features = {role: each for role, each in inputs.items() if role.startswith("features")}
+    features = of_role(result._trained.usage.inputs, "features")
     predictions = result.predict(_read(spark, source, reading, features))
     try:
         output.write(predictions)
@@ -46,10 +45,8 @@ def evaluate_job(
     print(msgspec.json.encode(scores).decode() if as_json else _plain(scores), flush=True)
 
 
-def _read(
-    spark: SparkSession, source: str, reading: Reading, inputs: Mapping[str, Input]
-) -> DataFrame:
-    shapes = [each.shape for role, each in inputs.items() if role.startswith("features")]
+def _read(spark: SparkSession, source: str, reading: Reading, inputs: Inputs) -> DataFrame:
+    shapes = [each.shape for each in of_role(inputs, "features").values()]
     needs = Needs(
         columns=[name for each in inputs.values() for name in each.columns],
         strings=[each.columns[0] for each in inputs.values() if each.source == "string"],

@@ -1,47 +1,63 @@
 """From a job file's tables to a `Trainer`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from ps import Mesh, SettingsError, checks
+from ps.recipe import Factory, paired_optimizers
+from ps.tables.layers import find_tables
 from spark_jobs.job.data import describe_data
 from spark_jobs.job.file import Tables
 from spark_jobs.job.formats import OPTION_NAMES
 from spark_jobs.scoring.builders import Builder, check_arguments, import_name
 from spark_jobs.trainer import SETTINGS, Trainer
 
-_MODELS = {"mlp": "MLP", "cnn": "CNN", "logistic_regression": "LogisticRegression"}
+_MODELS = {
+    "mlp": "MLP",
+    "cnn": "CNN",
+    "logistic_regression": "LogisticRegression",
+    "matrix_factorisation": "MatrixFactorisation",
+    "dlrm": "DLRM",
+}
 _COLUMNS = ("features", "label", "weight")
 _DATA = ("train", "validation", "format", "options", *_COLUMNS)
 _OWN_TABLES = ("model", "optimizer", "scheduler", "mesh")
-_TRAIN = [name for name in SETTINGS if name not in _COLUMNS + _OWN_TABLES]
+_TRAIN = [name for name in [*SETTINGS, "solver"] if name not in _COLUMNS + _OWN_TABLES]
+SOLVER_KEYS = {"l2", "rank", "tolerance"}
 _CALLBACKS = ("EarlyStopping", "MLflow", "TensorBoard")
 _LENGTHS = ("total_steps", "T_max", "total_iters")  # what schedulers call the number of steps
 
 
 def make_trainer(tables: Tables) -> Trainer:
-    data, train = tables.get("data", {}), dict(tables.get("train", {}))
-    _check_keys(tables, "data", _DATA, needed="train")
-    describe_data(data)
-    _check_keys(tables, "train", _TRAIN, needed="loss")
+    for key in SOLVER_KEYS & tables.get("train", {}).keys():
+        raise SettingsError(f"{key} belongs to a solver, and [train] names none")
+    train = read_settings(tables, _TRAIN, needed="loss")
     if isinstance(train["loss"], str) and ":" in train["loss"]:
         train["loss"] = import_name(train["loss"])
-    if isinstance(callbacks := train.get("callbacks"), list):
-        train["callbacks"] = [_callback(each) for each in callbacks]
     if "collate" in train:
         train["collate"] = _function("collate", train["collate"])
     if "optimizer" in tables:
-        train["optimizer"] = _optimizer(tables["optimizer"])
+        train["optimizer"] = _optimizers(tables["optimizer"])
     if "scheduler" in tables:
         train["scheduler"] = _scheduler(tables["scheduler"])
+    return Trainer(model=_model(tables.get("model", {})), **train)
+
+
+def read_settings(tables: Tables, known: Collection[str], needed: str) -> dict[str, Any]:
+    """[train], which may hold the `known` keys, with the columns of [data] and the mesh."""
+    data, train = tables.get("data", {}), dict(tables.get("train", {}))
+    _check_keys(tables, "data", _DATA, needed="train")
+    describe_data(data)
+    _check_keys(tables, "train", known, needed)
+    if isinstance(callbacks := train.get("callbacks"), list):
+        train["callbacks"] = [_callback(each) for each in callbacks]
     columns = {role: data[role] for role in _COLUMNS if role in data}
     if columns.get("label") is False:  # TOML has no null
         columns["label"] = None
-    mesh = Mesh(**tables.get("mesh", {}))
-    return Trainer(model=_model(tables.get("model", {})), mesh=mesh, **columns, **train)
+    return train | columns | {"mesh": Mesh(**tables.get("mesh", {}))}
 
 
 def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
@@ -49,7 +65,7 @@ def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
     homes |= dict.fromkeys(OPTION_NAMES.values(), "data.options")
     homes |= dict.fromkeys(Mesh.__dataclass_fields__, "mesh")
     for key in tables.get(table, {}):
-        if key not in known and key in homes:
+        if key not in known and homes.get(key, table) != table:
             raise SettingsError(f"{key} belongs under [{homes[key]}], not [{table}]")
     checks.keywords(f"[{table}]", tables.get(table, {}), known)
     if needed not in tables.get(table, {}):
@@ -100,11 +116,28 @@ def _class(title: str, table: Mapping[str, Any], base: type, module: Any) -> tup
     return found, arguments
 
 
-def _optimizer(table: Mapping[str, Any]) -> Callable[[torch.nn.Module], Any]:
-    named = {"name": "AdamW", **table}
-    kind, arguments = _class("optimizer", named, torch.optim.Optimizer, torch.optim)
+def _optimizers(table: Mapping[str, Any]) -> Callable[[torch.nn.Module], Any]:
+    """Sparse tables take the same optimizer, unless [optimizer.tables] gives them their own."""
+    rest = {key: value for key, value in table.items() if key != "tables"}
+    dense = _optimizer({"name": "AdamW", **rest})
+    if "tables" not in table:
+        return lambda model: dense(list(model.parameters()))
+    if not isinstance(table["tables"], dict):
+        raise SettingsError("tables must be a table of its own, [optimizer.tables]")
+    sparse = _optimizer({"name": "SparseAdam", **table["tables"]})
+
+    def both(model: torch.nn.Module) -> Any:
+        if not find_tables(model):
+            raise SettingsError("[optimizer.tables] is given, but the model has no sparse table")
+        return paired_optimizers(model, dense, sparse)
+
+    return both
+
+
+def _optimizer(table: Mapping[str, Any]) -> Factory:
+    kind, arguments = _class("optimizer", table, torch.optim.Optimizer, torch.optim)
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
-    return lambda model: kind(model.parameters(), **arguments)
+    return lambda parameters: kind(parameters, **arguments)
 
 
 def _scheduler(table: Mapping[str, Any]) -> Callable[[Any, int], Any]:

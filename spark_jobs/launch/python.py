@@ -4,23 +4,63 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructType
 
 from spark_jobs.launch.slots import has_executors, is_local
+
+Function = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager shares out GPUs
 _SWAPPING = threading.Lock()
 
 
-def map_batches(
-    frame: DataFrame,
-    function: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]],
-    schema: StructType | str,
-) -> DataFrame:
-    """In local mode it runs on this interpreter, not the `python3` on PATH, which may lack us."""
+def map_batches(frame: DataFrame, function: Function, schema: StructType | str) -> DataFrame:
+    with _our_python(frame):
+        return frame.mapInArrow(lambda batches: function(batches), schema)
+
+
+def map_rows(
+    frame: DataFrame, columns: list[Column], function: Function, schema: StructType
+) -> Column:
+    """A struct for each row, from `columns` alone. The frame's others never leave the JVM."""
+    fields = zip(columns, frame.select(columns).schema, strict=True)
+    row = F.struct(
+        *(
+            F.unwrap_udt(column).alias(field.name) if hasattr(field.dataType, "sqlType") else column
+            for column, field in fields
+        )
+    )
+    kind = to_arrow_type(frame.select(row).schema[0].dataType)
+
+    def on_arrow(rows: Any) -> Any:
+        return (
+            made.to_struct_array() for made in function(map(pa.RecordBatch.from_struct_array, rows))
+        )
+
+    def on_pandas(rows: Any) -> Any:
+        given = (pa.RecordBatch.from_pandas(each, pa.schema(kind), False) for each in rows)
+        return (made.to_pandas() for made in function(given))
+
+    udfs: Any = F
+    with _our_python(frame):
+        if hasattr(F, "arrow_udf"):  # from PySpark 4.1
+            udf = udfs.arrow_udf(on_arrow, schema, udfs.ArrowUDFType.SCALAR_ITER)
+        else:
+            udf = udfs.pandas_udf(on_pandas, schema, udfs.PandasUDFType.SCALAR_ITER)
+        made: Column = udf.asNondeterministic()(row)  # or Spark may run it again for a filter
+    return made
+
+
+@contextmanager
+def _our_python(frame: DataFrame) -> Iterator[None]:
+    """In local mode tasks get this interpreter, not the `python3` on PATH, which may lack us."""
     context = frame.sparkSession.sparkContext
     with _SWAPPING:
         python, environment = context.pythonExec, context.environment
@@ -29,6 +69,6 @@ def map_batches(
         if not has_executors(context):
             context.environment = {**environment, OWNS_HOST: "1"}
         try:
-            return frame.mapInArrow(lambda batches: function(batches), schema)
+            yield
         finally:
             context.pythonExec, context.environment = python, environment

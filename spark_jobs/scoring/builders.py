@@ -27,8 +27,11 @@ class Builder:
     def __call__(self) -> Any:
         function = import_name(self.path)
         check_arguments(self.path, function, self.arguments)
+        arguments = dict(self.arguments)
+        if self.path.startswith("ps_models:") and isinstance(table := arguments.get("table"), str):
+            arguments["table"] = import_name(table)
         try:
-            return function(**self.arguments)
+            return function(**arguments)
         except Exception as error:
             raise SettingsError(f"{self.path} could not be built: {error!r}") from error
 

@@ -1,110 +1,136 @@
 """On the driver: the DataFrames of `predict` and `evaluate`."""
 
-import copy
-import hashlib
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
-import pyarrow as pa
 import torch
+from msgspec.structs import replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from ps import DataError, SettingsError
 from ps.errors import revive
-from ps.shipping import module_path, pickle_code
+from ps.modules import skeleton
+from ps.state.packing import unpack
+from ps.worker.feed import Feed
 from ps.worker.forward import Forward
 from ps.worker.metrics import FOR_CLASSES, Scores
-from spark_jobs.columns.inputs import Input
+from ps.worker.ragged import Ragged
+from spark_jobs.columns.inputs import Input, Inputs, of_role
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.launch.failures import plain_spark_errors
-from spark_jobs.launch.python import map_batches
+from spark_jobs.launch.python import map_batches, map_rows
+from spark_jobs.scoring.parcel import Parcel
+from spark_jobs.scoring.predictions import Output, essence, predictions
 from spark_jobs.scoring.saved import Trained
-from spark_jobs.scoring.tasks import Parcel, evaluate_task, predict_task, predictions
+from spark_jobs.scoring.tasks import ANSWER, Batches, Scorer, answer
+
+_SCORES = "psmesh_scores"
+_SAMPLED_ROWS = 8
 
 
 def predict(trained: Trained, frame: DataFrame, raw: bool = False, prefix: str = "") -> DataFrame:
     """`raw` adds the model's own output, under that name. `prefix` begins each new name."""
-    inputs = trained.usage.inputs
-    sample = _sample_output(trained)
+    inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
+    columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs)
+    sample = _sample_output(trained, frame, scorer)
     outputs = trained.usage.outputs or _guess_outputs(trained, sample)
-    added = {
-        prefix + name: T.ArrayType(T.DoubleType())
-        if pa.types.is_list(values.type)
-        else T.DoubleType()
-        for name, values in predictions(sample, outputs, raw).items()
-    }
+    schema = predictions(sample, outputs, raw, None).schema
+    added = {prefix + name: F.col(_SCORES)[name] for name in schema.names}
     if taken := [name for name in frame.columns if name.lower() in added]:
         raise DataError(f"the DataFrame already has a column {taken[0]!r}: rename or drop it")
-    # The user's columns go by position, as their names may hold dots or be repeated.
-    wide = frame.select("*", *selection(frame, {"features": inputs["features"]}))
-    kept = [f"kept_{i}" for i in range(len(frame.columns))]
-    wide = wide.toDF(*kept, *wide.columns[len(kept) :])
-    fields = [*wide.schema.fields[: len(kept)], *(T.StructField(*item) for item in added.items())]
-    task = partial(predict_task, _parcel(trained, frame), outputs, raw, prefix, len(kept))
-    scored = map_batches(wide, task, T.StructType(fields))
-    if outputs != "values" and added[name := f"{prefix}prediction"] == T.DoubleType():
-        scored = scored.withColumn(name, _as_label(F.col(name), inputs["label"]))
-    return scored.toDF(*frame.columns, *added)
+    types = from_arrow_schema(schema)
+    if outputs != "values" and types["prediction"].dataType == T.DoubleType():
+        added[prefix + "prediction"] = _as_label(added[prefix + "prediction"], label)
+    scores = map_rows(frame, columns, partial(scorer.predict, outputs, raw, schema), types)
+    made = [column.alias(name) for name, column in added.items()]
+    return frame.select("*", scores.alias(_SCORES)).select("*", *made).drop(_SCORES)
 
 
 def evaluate(trained: Trained, frame: DataFrame) -> dict[str, Any]:
     if trained.objective is None:
         raise SettingsError("the loss was your own code, which was not loaded: pass loss= to load")
     inputs = dict(trained.usage.inputs)
-    if (label := inputs["label"]).classes is None and not label.joined:
+    if (label := inputs.get("label")) and label.classes is None and not label.joined:
         # Classes may come as whole numbers or as doubles, whichever they were in training.
         floats = "float64" if label.dtype == "int64" else label.dtype
         found = describe_inputs([frame], {"label": label.columns[0]}, floats)["label"]
         if found.classes is None:
-            inputs["label"] = msgspec.structs.replace(label, dtype=found.dtype)
-    usage = msgspec.structs.replace(trained.usage, inputs=inputs)
-    task = partial(evaluate_task, _parcel(replace(trained, usage=usage), frame))
+            inputs["label"] = replace(label, dtype=found.dtype)
     rows = frame.select(selection(frame, inputs))
-    with plain_spark_errors():
-        parts = map_batches(rows, task, "scores binary, kind string, text string").collect()
-    for part in parts:
-        if part.kind:
-            raise revive(part.kind, part.text)
-    scores = Scores(trained.objective, trained.metrics).merge(part.scores for part in parts)
+    parts = _ask("evaluation", _scorer(trained, frame, inputs).evaluate, rows)
+    scores = Scores(trained.objective, trained.metrics).merge(parts)
     if not scores:
         raise DataError("there are no valid rows to evaluate")
     return scores
 
 
-def _parcel(trained: Trained, frame: DataFrame) -> Parcel:
-    pickled = pickle_code(trained)
-    broadcast = frame.sparkSession.sparkContext.broadcast(pickled)
-    return Parcel(hashlib.sha256(pickled).hexdigest(), broadcast, module_path())
+def _features(trained: Trained, frame: DataFrame) -> Inputs:
+    """If `collate` makes the label of some of them, those may be missing now."""
+    features, names = of_role(trained.usage.inputs, "features"), set(map(str.lower, frame.columns))
+    if not trained.usage.collated or of_role(trained.usage.inputs, "label"):
+        return features
+    return {k: each for k, each in features.items() if each.columns[0].lower() in names} or features
 
 
-def _sample_output(trained: Trained) -> torch.Tensor:
-    """Spark needs the new columns' types before any row is read, so run the model on zeros."""
-    features = trained.usage.inputs["features"]
-    zeros = np.zeros((2, *(features.shape or ())), features.dtype)
-    model = copy.deepcopy(trained.model).cpu().eval()
-    with torch.no_grad():
-        output = Forward(model, torch.device("cpu")).output({"features": zeros})
-    if not isinstance(output, torch.Tensor):
-        raise SettingsError(f"predict needs a model that returns a tensor, not {type(output)}")
-    return output
+def _scorer(trained: Trained, frame: DataFrame, inputs: Inputs) -> Scorer:
+    if trained.usage.collated and trained.collate is None:
+        raise SettingsError(
+            "the model was trained with collate, which was not loaded: pass collate= to load"
+        )
+    return Scorer(Parcel.of(trained, frame.sparkSession.sparkContext), inputs)
 
 
-def _guess_outputs(trained: Trained, sample: torch.Tensor) -> str:
+def _ask(title: str, work: Callable[[Batches], bytes], rows: DataFrame) -> list[bytes]:
+    with plain_spark_errors():
+        parts = map_batches(rows, partial(answer, title, work), ANSWER).collect()
+    for part in parts:
+        if part.kind:
+            raise revive(part.kind, part.text)
+    return [part.answer for part in parts if part.answer]
+
+
+def _sample_output(trained: Trained, frame: DataFrame, scorer: Scorer) -> Output:
+    """Spark needs the new columns' types at once. Zeros show them, but `collate` needs rows."""
+    if not trained.usage.collated:
+        zeros = {key: _zeros(each) for key, each in scorer.inputs.items()}
+        model = skeleton(trained.model).eval()
+        with torch.no_grad():
+            outcome = Forward(model, next(model.parameters()).device)(Feed()(zeros, training=False))
+        return essence(outcome.output, outcome.rows)
+    if "sample" not in trained.memos:
+        rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
+        if not (found := _ask("prediction", scorer.sample, rows)):
+            return torch.zeros(1, 2 if trained.usage.outputs == "classes" else 1)
+        trained.memos["sample"] = unpack(found[0])
+    sample: Output = trained.memos["sample"]
+    return sample
+
+
+def _zeros(each: Input) -> Any:
+    zeros = np.zeros((2, *(each.shape or ())), each.dtype)
+    return Ragged.of(zeros, np.ones(2, np.int64)) if each.ragged else zeros
+
+
+def _guess_outputs(trained: Trained, sample: Output) -> str:
     """For a loss of the user's own: classes, if the metrics or the label's type point to them."""
-    label = trained.usage.inputs["label"]
-    several = sample.dim() == 2 and sample.shape[1] > 1
-    whole = label.dtype == "int64" and label.shape == ()
+    if isinstance(sample, dict):
+        return "values"
     measured = any(isinstance(m, str) and m in FOR_CLASSES for m in trained.metrics.values())
-    named = label.classes is not None or label.source == "boolean"
-    return "classes" if measured or named or (whole and several) else "values"
+    if label := trained.usage.inputs.get("label"):
+        several = sample.dim() == 2 and sample.shape[1] > 1
+        whole = label.dtype == "int64" and label.shape == ()
+        measured |= label.classes is not None or label.source == "boolean" or (whole and several)
+    return "classes" if measured else "values"
 
 
-def _as_label(number: Column, label: Input) -> Column:
-    if label.classes is not None:
+def _as_label(number: Column, label: Input | None) -> Column:
+    if label and label.classes is not None:
         return F.get(F.lit(list(label.classes)), number.cast("int"))
-    return number.cast(label.source if label.shape == () else "bigint")
+    return number.cast(
+        label.source if label and label.shape == () and not label.ragged else "bigint"
+    )

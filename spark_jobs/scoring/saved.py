@@ -1,24 +1,28 @@
 """A saved model: weights as safetensors, and all else as JSON. Code, if needed, lies apart."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from ps import SettingsError, StorageError
+from ps.messages import Payload
 from ps.modules import build_model, skeleton
 from ps.shipping import pickle_code, unpickle_code
 from ps.state.checkpoint import checksum
+from ps.state.mapping import map_safetensors, stream_safetensors
 from ps.state.progress import Record
 from ps.state.storage import Folder
+from ps.worker.feed import Collate
 from ps.worker.losses import Objective
-from spark_jobs.columns.inputs import Inputs
-from spark_jobs.scoring.builders import Builder
+from spark_jobs.columns.inputs import Inputs, name_label
+from spark_jobs.scoring.builders import Builder, import_name
 
 FORMAT = 1
 DESCRIPTION = "model.json"
@@ -35,6 +39,7 @@ class Usage(msgspec.Struct, frozen=True):
     skip_invalid: bool
     device: str
     seed: int  # that built it: buffers which are not stored may be random
+    collated: bool = False
 
 
 @dataclass
@@ -45,6 +50,8 @@ class Trained:
     metrics: dict[str, Any]
     builder: Builder | None
     history: list[Record]
+    collate: Collate | None = None  # likewise None if it has not been loaded
+    memos: dict[object, Any] = field(default_factory=dict)  # of work that scoring need not repeat
 
 
 class _Version(msgspec.Struct):
@@ -58,65 +65,102 @@ class _Description(_Version):
     builder: Builder | None
     history: list[Record]
     checksums: dict[str, str]
+    collate: str | None = None  # its import path
 
 
 def save(trained: Trained, folder: Folder) -> None:
     """Replaces a model that is there. The description goes last, and holds the checksums."""
-    # Copies, so that tied weights stand under each of their names, as `load_state_dict` expects.
-    state = trained.model.state_dict()
-    tensors = {
-        name: value.cpu().clone(memory_format=torch.contiguous_format)
-        for name, value in state.items()
-        if isinstance(value, Tensor)
-    }
-    files = {WEIGHTS: safetensors.torch.save(tensors, metadata={"format": "pt"})}
-    objective = trained.objective
+    objective, collate, code = trained.objective, Builder.of(trained.collate), None
     named = {name: metric for name, metric in trained.metrics.items() if isinstance(metric, str)}
-    if not trained.builder or (objective and not objective.name) or named != trained.metrics:
+    unnamed = (objective and not objective.name) or (trained.collate and not collate)
+    if not trained.builder or unnamed or named != trained.metrics:
         hollow = None if trained.builder else _hollow(trained.model)
         loss = objective and (objective.name or objective.function)
-        files[CODE] = pickle_code((hollow, loss, trained.metrics))
+        code = pickle_code((hollow, loss, trained.metrics, trained.collate))
+    # Tied weights stand under each of their names, as `load_state_dict` expects.
+    tensors = {k: v for k, v in trained.model.state_dict().items() if isinstance(v, Tensor)}
+    digest = hashlib.sha256()
+    folder.write(WEIGHTS, _digesting(stream_safetensors(tensors), digest.update))
+    checksums = {WEIGHTS: digest.hexdigest()}
+    if code:
+        folder.write(CODE, code)
+        checksums[CODE] = checksum(code)
     description = _Description(
-        FORMAT,
-        trained.usage,
-        objective.name if objective else None,
-        named,
-        trained.builder,
-        trained.history,
-        {name: checksum(data) for name, data in files.items()},
+        format=FORMAT,
+        usage=trained.usage,
+        loss=objective.name if objective else None,
+        metrics=named,
+        builder=trained.builder,
+        history=trained.history,
+        checksums=checksums,
+        collate=collate.path if collate else None,
     )
-    files[DESCRIPTION] = msgspec.json.format(msgspec.json.encode(description))
-    for name, data in files.items():
-        folder.write(name, data)
-    if CODE not in files:
+    folder.write(DESCRIPTION, msgspec.json.format(msgspec.json.encode(description)))
+    if not code:
         folder.delete(CODE)
 
 
-def load(folder: Folder, model: nn.Module | Callable[[], nn.Module] | None, loss: Any) -> Trained:
+def load(
+    folder: Folder,
+    model: nn.Module | Callable[[], nn.Module] | None,
+    collate: Collate | None,
+    loss: Any,
+) -> Trained:
     found = _describe(folder)
-
-    def read(name: str) -> bytes:
-        data = folder.read(name)
-        if data is None or checksum(data) != found.checksums.get(name):
-            raise StorageError(f"{folder / name} is {'damaged' if data is not None else 'missing'}")
-        return data
-
-    weights = safetensors.torch.load(read(WEIGHTS))
+    if collate is not None and not found.usage.collated:
+        raise SettingsError(f"the model in {folder} was trained without collate: leave it out")
+    weights = _map_weights(folder, found)
     metrics: dict[str, Any] = found.metrics
     stored_loss: Any = found.loss
     if model is None and CODE in found.checksums:
-        model, stored_loss, metrics = unpickle_code(read(CODE), ())
+        code = b"".join(_checked(folder, CODE, found))
+        model, stored_loss, metrics, *rest = unpickle_code(code, ())
+        collate = collate or next(iter(rest), None)
         for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
             parameter.data = weights[name]
+    elif model is None and collate is None and found.collate:
+        collate = import_name(found.collate)
     source = found.builder if model is None else model
     if source is None:
         raise StorageError(f"{folder} does not say how to build its model: pass model=")
-    built = build_model(source, found.usage.seed)
+    built = build_model(source, found.usage.seed).eval()
     _put_weights(built, weights, folder)
-    loss = stored_loss if loss is None else loss
-    inputs = found.usage.inputs
-    objective = None if loss is None else Objective(loss, str(inputs["label"]), "weight" in inputs)
-    return Trained(built.eval(), found.usage, objective, metrics, Builder.of(source), found.history)
+    loss, inputs = stored_loss if loss is None else loss, found.usage.inputs
+    label = name_label({key: each.columns for key, each in inputs.items()})
+    objective = None if loss is None else Objective(loss, label, "weight" in inputs)
+    builder = Builder.of(source)
+    return Trained(built, found.usage, objective, metrics, builder, found.history, collate)
+
+
+def _digesting(pieces: Iterable[Payload], update: Callable[[Payload], None]) -> Iterator[Payload]:
+    for piece in pieces:
+        update(piece)
+        yield piece
+
+
+def _checked(folder: Folder, name: str, found: _Description) -> Iterator[Payload]:
+    if name not in folder.names():
+        raise StorageError(f"{folder / name} is missing")
+    digest = hashlib.sha256()
+    yield from _digesting(folder.stream(name), digest.update)
+    if digest.hexdigest() != found.checksums.get(name):
+        raise StorageError(f"{folder / name} is damaged")
+
+
+def _map_weights(folder: Folder, found: _Description) -> dict[str, Tensor]:
+    """A file that is not on this host is copied here first."""
+    pieces = _checked(folder, WEIGHTS, found)
+    try:
+        if path := (folder / WEIGHTS).local_path:
+            deque(pieces, maxlen=0)
+            with open(path, "rb") as file:
+                return map_safetensors(file)
+        with tempfile.TemporaryFile() as copied:
+            copied.writelines(pieces)
+            copied.flush()
+            return map_safetensors(copied)
+    except OSError as error:
+        raise StorageError(f"cannot map {folder / WEIGHTS}: {error}") from None
 
 
 def _describe(folder: Folder) -> _Description:

@@ -155,9 +155,10 @@ def test_resuming_with_other_workers_keeps_the_rows_and_their_state(tmp_path, mo
 
 def test_steps_and_snapshots_cost_the_rows_that_they_touch():
     def sent(rows):
-        pace = Pace(leg=1e9, snapshot_gap=0, checkpoint_gap=1e9, credit=0.0, share=1.0)
+        pace = Pace(leg=1e9, snapshot_gap=0, checkpoint_gap=1e9, credit=1e9)
         model = Clicks(ps.Embedding, ps.EmbeddingBag, rows=rows)
-        return train(model, clicks(), optimizer=paired(), epochs=2, pace=pace).history[0]
+        job = {"optimizer": paired(), "validate_every": 3, "pace": pace}
+        return train(model, clicks(), **job).history[0]
 
     small, large = sent(ROWS), sent(1_000_000)
     assert small["bytes_sent"] == large["bytes_sent"]

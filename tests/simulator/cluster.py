@@ -38,7 +38,8 @@ class Cluster:
         epochs = range(1, self.course.epochs + 1)
         expected = sum(gradient(epoch, row) for epoch in epochs for row in range(self.rows))
         assert self.weights(parts) == expected, "a batch was lost, or applied twice"
-        assert [record["rows"] for record in progress.history] == [self.rows] * len(epochs)
+        for epoch in epochs:
+            assert sum(r["rows"] for r in progress.history if r["epoch"] == epoch) == self.rows
         return progress.history
 
     @staticmethod
@@ -200,9 +201,9 @@ class Cluster:
         return {}
 
     def announce(self, history):
-        epoch = history[-1]["epoch"]
-        assert not self.announced or epoch == self.announced[-1] + 1, "an epoch was told twice"
-        self.announced.append(epoch)
+        count = len(history)
+        assert not self.announced or count == self.announced[-1] + 1, "a record was told twice"
+        self.announced.append(count)
 
     def show(self, step, total):
         pass

@@ -117,7 +117,7 @@ class Node:
 
     def train(self, leg):
         cluster, rows = self.cluster, []
-        if leg.start == 0:
+        if leg.opens:
             self.tally = 0
         for step in range(leg.start, leg.stop):
             self.check_lead()

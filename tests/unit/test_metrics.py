@@ -5,6 +5,7 @@ import torch
 import torchmetrics
 from torchmetrics import functional as oracle
 
+from ps.worker.forward import Outcome
 from ps.worker.losses import Objective
 from ps.worker.metrics import Scores
 
@@ -14,7 +15,7 @@ def merged(loss, metrics, output, label):
     for rows in torch.arange(len(label)).split([50, 0, 1, 149]):
         scores = Scores(Objective(loss), metrics)
         for batch in rows.split(16) if len(rows) else ():
-            scores.add(output[batch], label[batch], None)
+            scores.add(Outcome(output[batch], label[batch], None, len(label[batch])))
         parts.append(scores.packed())
     scores = Scores(Objective(loss), metrics).merge(parts)
     del scores["loss"]

@@ -1,0 +1,1 @@
+"""Full-batch solvers: workers sum statistics where they would gradients."""

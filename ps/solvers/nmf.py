@@ -1,0 +1,34 @@
+"""Non-negative matrix factorisation by multiplicative updates.
+
+A pass finds each row's amounts anew from the components. So workers keep nothing between passes,
+and the loss is that of the model as it would score.
+"""
+
+import torch
+from torch import Tensor
+
+from ps.solvers.models import Factors, multiply
+from ps.solvers.solver import Memory, Solver
+from ps.worker.feed import Batch
+
+_ROUNDS = 20  # of updates for the components, which need no further pass
+
+
+class Factorisation(Solver):
+    def __init__(self, features: int, rank: int) -> None:
+        self._sizes = [1, rank * rank, features * rank]
+        self.size = sum(self._sizes)
+
+    def statistics(self, model: Factors, batch: Batch, weights: Tensor) -> Tensor:
+        rows = batch.inputs.reshape(batch.rows, -1)
+        found = model(rows)
+        weighted = found["logits"] * weights[:, None]
+        sums = found["loss"] @ weights, found["logits"].T @ weighted, rows.T @ weighted
+        return torch.cat([each.reshape(-1) for each in sums])
+
+    def update(self, model: Factors, means: Tensor, weight: float, memory: Memory) -> None:
+        rank = len(model.components)
+        _, gram, overlaps = means.split(self._sizes)
+        made = multiply(model.components.T, overlaps.view(-1, rank), gram.view(-1, rank), _ROUNDS)
+        lengths = made.norm(dim=0).clamp(min=1e-100)  # the amounts can make up for any scale
+        model.components.copy_((made / lengths).T.clamp(min=1e-12))

@@ -1,0 +1,94 @@
+"""Rules that end a run before its last epoch. They read `history` alone, and recover with it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Protocol
+
+from ps import checks
+from ps.errors import SettingsError
+from ps.state.progress import Progress, Record
+
+
+class Stopper(Protocol):
+    def best(self, history: Sequence[Record], before: int) -> int:
+        """`Progress.best` with the last record, given what it was `before`. 0 is for the latest."""
+
+    def stops(self, progress: Progress) -> bool: ...
+
+    def verdict(self, progress: Progress) -> str | None:
+        """What to tell the user at the end."""
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Ends the fit once `patience` records in a row have not improved on the best `monitor`.
+
+    The result then has the weights of the best record, as it has if the epochs run out first.
+    """
+
+    monitor: str = "val_loss"
+    patience: int = 3
+    mode: str | None = None  # "min" or "max"; else as suits the metric
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.whole("patience", self.patience, 0)
+        if self.mode is not None:
+            checks.one_of("mode", self.mode, ("min", "max"))
+        if self.min_delta != 0:
+            checks.positive("min_delta", self.min_delta)
+
+    def among(self, higher_is_better: Mapping[str, bool | None]) -> "EarlyStopping":
+        """With its `mode` settled, given the scores that records will hold."""
+        higher = higher_is_better[checks.one_of("monitor", self.monitor, higher_is_better)]
+        if self.mode is None and higher is None:
+            raise SettingsError(f"give EarlyStopping mode='min' or mode='max' for {self.monitor}")
+        return replace(self, mode=self.mode or ("max" if higher else "min"))
+
+    def best(self, history: Sequence[Record], before: int) -> int:
+        least = self._merit(history[before - 1]) + self.min_delta
+        return len(history) if not before or self._merit(history[-1]) > least else before
+
+    def stops(self, progress: Progress) -> bool:
+        return progress.best > 0 and len(progress.history) - progress.best >= max(1, self.patience)
+
+    def verdict(self, progress: Progress) -> str | None:
+        if progress.best in (0, len(progress.history)):
+            return None
+        best = progress.history[progress.best - 1]
+        return (
+            f"the result has the weights of step {best['step']}, in epoch {best['epoch']}, where "
+            f"{self.monitor} was best, at {best.get(self.monitor) or 0:.4g}"
+        )
+
+    def _merit(self, record: Record) -> float:
+        value: Any = record.get(self.monitor)
+        if value is not None and not isinstance(value, Real):
+            raise SettingsError(f"EarlyStopping needs one number, but {self.monitor} is {value!r}")
+        if value is None or math.isnan(value):
+            return -math.inf
+        return float(value) * (1 if self.mode == "max" else -1)
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """A solver is done when a pass changes the loss by `tolerance` times the first, or less."""
+
+    tolerance: float
+
+    def best(self, history: Sequence[Record], before: int) -> int:
+        return 0
+
+    def stops(self, progress: Progress) -> bool:
+        losses = [record["loss"] for record in progress.history]
+        return len(losses) > 1 and abs(losses[-1] - losses[-2]) <= self.tolerance * losses[0]
+
+    def verdict(self, progress: Progress) -> str | None:
+        if self.stops(progress):
+            return None
+        return (
+            f"the solver has not reached tolerance={self.tolerance:g} in {len(progress.history)} "
+            "epochs: raise epochs to go on"
+        )

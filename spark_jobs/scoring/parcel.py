@@ -1,0 +1,86 @@
+"""Sending a trained model to the executors. Large tables go as a file, which they map."""
+
+import functools
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from pyspark import Broadcast, SparkContext, SparkFiles
+from torch import nn
+
+from ps.modules import skeleton
+from ps.node.device import choose_device
+from ps.shipping import module_path, pickle_code, unpickle_code
+from ps.state.mapping import map_safetensors, stream_safetensors
+from ps.state.storage import Folder
+from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
+from ps.tables.remote import check_ids
+from ps.worker.forward import Forward
+from spark_jobs.launch.slots import has_executors
+from spark_jobs.launch.task import claim_resources
+from spark_jobs.scoring.saved import Trained
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Parcels of equal models are equal."""
+
+    digest: str
+    tables: str | None  # a path or, if executors have fetched the file, its name
+    pickled: "Broadcast[bytes]" = field(compare=False)
+    path: tuple[str, ...] = field(compare=False)
+
+    @classmethod
+    def of(cls, trained: Trained, context: SparkContext) -> "Parcel":
+        model, found, tables = skeleton(trained.model), find_tables(trained.model), None
+        if large := large_tables(trained.model):
+            put_tables(model, {name: stand_in(name, found[name]) for name in large})
+            state = context.applicationId, *((w.data_ptr(), w._version) for w in large.values())
+            if state not in trained.memos:
+                trained.memos[state] = _share(large, context)
+            tables = trained.memos[state]
+        pickled = pickle_code(replace(trained, model=model, history=[], memos={}))
+        digest = hashlib.sha256(pickled).hexdigest()
+        return cls(digest, tables, context.broadcast(pickled), module_path())
+
+    def open(self) -> tuple[Trained, Forward]:
+        return _open(self, claim_resources())
+
+
+def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
+    """The file lies in the application's own temporary folder, which goes when that ends."""
+    name = f"psmesh-{secrets.token_hex(8)}.safetensors"
+    Folder.at(context._temp_dir).write(name, stream_safetensors(tables), durable=False)
+    path = os.path.join(context._temp_dir, name)
+    if not has_executors(context):
+        return path
+    context.addFile(path)
+    return name
+
+
+@functools.lru_cache(maxsize=1)  # a Python worker is reused, and loads the model once
+def _open(parcel: Parcel, gpu: str | None) -> tuple[Trained, Forward]:
+    trained: Trained = unpickle_code(parcel.pickled.value, parcel.path)
+    device = torch.device("cpu")  # where a mapped table can stay on disk
+    if parcel.tables:
+        with open(SparkFiles.get(parcel.tables), "rb") as file:
+            put_tables(trained.model, map_safetensors(file))
+    else:
+        device = choose_device(trained.usage.device, gpu, rank=0)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for name, layers in find_tables(trained.model).items():
+        for layer in layers:
+            layer.register_forward_pre_hook(partial(_check_ids, name), with_kwargs=True)
+    if trained.objective:
+        trained.objective.to(device)
+    return trained, Forward(trained.model.to(device).eval(), device)
+
+
+def _check_ids(name: str, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    ids = args[0] if args else kwargs["input"]
+    check_ids(ids.values() if ids.is_nested else ids, layer.num_embeddings, f"the table {name}")

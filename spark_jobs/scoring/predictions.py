@@ -1,0 +1,61 @@
+"""From a model's output to the columns that `predict` adds."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ps import SettingsError
+from ps.worker.metrics import BINARY, probabilities
+
+Output = Tensor | dict[str, Tensor]
+
+
+def essence(output: Any, rows: int) -> Output:
+    """A tensor or its `logits`; else a mapping's tensors that have a row for each row."""
+    found = output.get("logits", output) if isinstance(output, Mapping) else output
+    if isinstance(found, Mapping):
+        found = {k: v.cpu() for k, v in found.items() if k != "loss" and _has_rows(v, rows)} or None
+    elif _has_rows(found, rows):
+        found = found.cpu()
+    else:
+        found = None
+    if found is None:
+        shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
+        raise SettingsError(
+            f"the model gave a {type(output).__name__}{shape} for {rows} rows, but predict needs a "
+            "tensor with a row for each, or a mapping with such tensors"
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def predictions(output: Output, outputs: str, raw: bool, classes: Sized | None) -> pa.RecordBatch:
+    """A class is given by its number. Whatever has several values a row is a flat array."""
+    if isinstance(output, dict):
+        fields = [_column(values) for values in output.values()]
+        return pa.record_batch({"prediction": pa.StructArray.from_arrays(fields, list(output))})
+    itself = {"raw": _column(output)} if raw else {}
+    if outputs == "values":
+        return pa.record_batch({"prediction": _column(output), **itself})
+    chances = probabilities(output, outputs)
+    multi_label = outputs in BINARY and chances.dim() > 2
+    named = chances if classes is None else chances[:, : len(classes)]  # spare outputs have no name
+    shown = chances[:, 1] if multi_label else chances.movedim(1, -1)
+    return pa.record_batch(
+        {"prediction": _column(named.argmax(1)), "probability": _column(shown), **itself}
+    )
+
+
+def _has_rows(value: object, rows: int) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (rows,)
+
+
+def _column(values: Tensor) -> pa.Array:
+    flat: NDArray[Any] = values.double().reshape(-1).numpy()
+    width = len(flat) // len(values)
+    if width == 1:
+        return pa.array(flat)
+    return pa.ListArray.from_arrays(np.arange(0, len(flat) + 1, width, dtype=np.int32), flat)

@@ -2,11 +2,13 @@
 
 import gzip
 import hashlib
+import io
 import sys
 import urllib.request
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -48,6 +50,19 @@ def arrays(split: str) -> tuple[np.ndarray, np.ndarray]:
     pixels = np.frombuffer(fetch(f"{prefix}-images-idx3-ubyte.gz"), np.uint8, offset=16)
     labels = np.frombuffer(fetch(f"{prefix}-labels-idx1-ubyte.gz"), np.uint8, offset=8)
     return pixels.reshape(-1, 784) / np.float32(255), labels.astype(np.int64)
+
+
+def encoded(split: str, rows: int) -> pd.DataFrame:
+    """The first rows, as `png` files and their `label`."""
+    from PIL import Image
+
+    def png(pixels: np.ndarray) -> bytes:
+        file = io.BytesIO()
+        Image.fromarray((pixels.reshape(28, 28) * 255).round().astype(np.uint8)).save(file, "png")
+        return file.getvalue()
+
+    images, labels = arrays(split)
+    return pd.DataFrame({"png": list(map(png, images[:rows])), "label": labels[:rows]})
 
 
 def write_parquet(directory: Path) -> None:

@@ -37,7 +37,7 @@ network = TorchClassifier(
 )
 fitted = Pipeline(stages=[*prepare, network]).fit(train)
 accuracy = MulticlassClassificationEvaluator(metricName="accuracy")
-print(f"network: accuracy {accuracy.evaluate(fitted.transform(test)):.3f}")
+print(f"model: accuracy {accuracy.evaluate(fitted.transform(test)):.3f}")
 
 
 def prepared(rows):
@@ -47,4 +47,4 @@ def prepared(rows):
 
 # The baseline, on the same features. Newton's method converges here, where Spark's L-BFGS stalls.
 baseline = LogisticRegression(solver="newton-cholesky", tol=1e-8).fit(*prepared(train))
-print(f"logistic regression: accuracy {baseline.score(*prepared(test)):.3f}")
+print(f"baseline, logistic regression: accuracy {baseline.score(*prepared(test)):.3f}")

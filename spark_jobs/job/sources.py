@@ -1,5 +1,6 @@
 """Opening the data that a job file or a command names."""
 
+import re
 from collections.abc import Sequence
 
 from pyspark.sql import DataFrame, SparkSession
@@ -70,7 +71,7 @@ def _read(spark: SparkSession, path: str, format: str, options: Options, needs: 
         with plain_spark_errors():
             return spark.read.format(format).options(**options).load(path)
     except DataError as error:
-        if "CANNOT_READ_FILE_FOOTER" not in str(error):
+        if not re.search("CANNOT_READ_FILE_FOOTER|is not a Parquet file", str(error)):
             raise
         raise DataError(
             f"{path} is damaged, or is not {format} data. If it is another of "

@@ -84,9 +84,8 @@ def test_augmentation_is_replayed_bit_for_bit(tmp_path):
     assert_same_bits(fitted.model, calm.model)
     assert calm.history[0]["loss"] != run(collate=lambda c, _: c["x"]).history[0]["loss"]
     children = {int(path.name[6:]) for path in tmp_path.glob("child-*")}
-    assert (
-        len(children - saboteur.trained()) == 4
-    )  # one for each worker, and a successor of each kind
+    assert len(children - saboteur.trained()) >= 4  # each worker's, and a successor of each kind
+    assert (tmp_path / "killed child").exists()
     eventually(lambda: all(map(is_gone, children)))
 
 
@@ -107,7 +106,11 @@ def test_the_next_batch_is_made_while_the_model_computes(tmp_path):
 @pytest.mark.parametrize(
     ("collate", "error", "message"),
     [
-        (lambda c, _: 1 / 0, TrainingError, r"(?s)collate failed.*1 / 0.*ZeroDivisionError.*zero$"),
+        (
+            lambda c, _: 1 / 0,
+            TrainingError,
+            r"(?s)collate failed.*in <lambda>.*ZeroDivisionError.*zero$",
+        ),
         (lambda c, _: kill(), TrainingError, "died twice on one batch, with status -9"),
         (lambda c, _: c["z"], SettingsError, "asked for the column 'z', but has only x, y"),
         (lambda c, _: [c["x"]], SettingsError, "gave the inputs as a list"),

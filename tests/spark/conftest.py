@@ -1,7 +1,10 @@
 import os
+import sys
+from contextlib import nullcontext
 
 import pytest
 
+from spark_jobs.cli import main
 from tests.support.spark import ENVIRONMENT
 from tests.support.standalone import standalone
 
@@ -32,3 +35,20 @@ def cluster(tmp_path):
             yield made
     except PermissionError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def psmesh(spark, tmp_path, monkeypatch, capsys):
+    """Runs a command in the tests' own session, and gives what it said. "~" is `tmp_path`."""
+    for module in ("session", "run"):
+        monkeypatch.setattr(f"spark_jobs.job.{module}.spark_session", lambda *_: nullcontext(spark))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def psmesh(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main([word.replace("~", str(tmp_path)) for word in arguments])
+        said = capsys.readouterr()
+        assert stop.value.code == status, said.err
+        return (said.err if status else said.out).strip()
+
+    return psmesh

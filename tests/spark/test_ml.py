@@ -40,12 +40,12 @@ def outputs(fitted, rows):
 def test_evaluators_score_a_pipeline_of_two_classes(spark, logits):
     rows = vectors(spark, classes(count=2)).select(
         "features",
-        F.col("label").cast("string").alias("the.name"),
-        (F.monotonically_increasing_id() % 4 == 0).alias("held"),
+        F.col("label").cast("string").alias("name"),
+        (F.monotonically_increasing_id() % 4 == 0).alias("is.held"),
     )
-    indexer = StringIndexer(inputCol="`the.name`", outputCol="label")
+    indexer = StringIndexer(inputCol="name", outputCol="label")
     network = TorchClassifier(
-        model=mlp(logits), optimizer=sgd, validationIndicatorCol="held", **QUICK
+        model=mlp(logits), optimizer=sgd, validationIndicatorCol="is.held", **QUICK
     )
     pipeline = Pipeline(stages=[indexer, network]).fit(rows)
     scored = pipeline.transform(rows).cache()
@@ -66,7 +66,7 @@ def test_evaluators_score_a_pipeline_of_two_classes(spark, logits):
     loss = MulticlassClassificationEvaluator(metricName="logLoss").evaluate(scored)
     assert loss == pytest.approx(log_loss(labels, chance), abs=1e-5)
     last = fitted.result.history[-1]
-    assert last["rows"] == sum(not row.held for row in found) and last["val_accuracy"] > 0.8
+    assert last["rows"] == sum(not row["is.held"] for row in found) and last["val_accuracy"] > 0.8
 
 
 def test_an_autoencoder_gives_vectors_and_is_saved(spark, tmp_path):

@@ -1,15 +1,12 @@
 """`psmesh predict` and `psmesh evaluate`, in the tests' own Spark session."""
 
 import json
-import sys
-from contextlib import nullcontext
 
 import pandas as pd
 import pytest
 import torch
 
 from spark_jobs import load
-from spark_jobs.cli import main
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.formats import Reading
 from spark_jobs.job.sources import read_sources
@@ -18,29 +15,14 @@ from tests.support.spark import ROOT
 pytestmark = pytest.mark.spark
 
 MODEL = str(ROOT / "tests/fixtures/format-1/model")
-FEATURES = [[float((row * 7 + i) % 5) for i in range(12)] for row in range(4)]
+FEATURES = [[float((row * 7 + i) % 5) for i in range(16)] for row in range(4)]
 LABELS = [0, 1, 2, 0]
 
 
 @pytest.fixture(autouse=True)
-def project(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr("spark_jobs.job.session.spark_session", lambda *_: nullcontext(spark))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def project(tmp_path):
     table = {"the.id": ["007", 'a "b", c', "9", "10"], "features": FEATURES, "label": LABELS}
     pd.DataFrame(table).to_csv(tmp_path / "rows.txt", sep=":", index=False)
-
-
-@pytest.fixture
-def psmesh(tmp_path, capsys):
-    def psmesh(command, *arguments, status=0):
-        arguments = [word.replace("~", str(tmp_path)) for word in arguments]
-        with pytest.raises(SystemExit) as stop:
-            main([command, MODEL, *arguments])
-        said = capsys.readouterr()
-        assert stop.value.code == status, said.err
-        return (said.err if status else said.out).strip()
-
-    return psmesh
 
 
 ROWS = ["~/rows.txt", "--format", "csv", "--option", "sep=:"]
@@ -51,39 +33,39 @@ def logits():
 
 
 def test_predictions_in_csv_keep_the_input_and_replace_nothing(psmesh, tmp_path):
-    assert psmesh("predict", *ROWS, "~/out.csv.gz").endswith("out.csv.gz, as csv")
+    assert psmesh("predict", MODEL, *ROWS, "~/out.csv.gz").endswith("out.csv.gz, as csv")
     (part,) = (tmp_path / "out.csv.gz").glob("*.csv.gz")
     found = pd.read_csv(part, converters={"probability": json.loads})
     assert list(found["the.id"]) == ["007", 'a "b", c', "9", "10"]
     assert list(found.prediction) == logits().argmax(1).tolist()
     torch.testing.assert_close(torch.tensor(found.probability), logits().softmax(1))
     for taken in ("~/out.csv.gz", "~/rows.txt", "~"):
-        assert "already exists" in psmesh("predict", *ROWS, taken, status=2)
+        assert "already exists" in psmesh("predict", MODEL, *ROWS, taken, status=2)
 
 
 def test_libsvm_is_read_at_the_models_width(psmesh, spark, tmp_path):
     (tmp_path / "a.svm").write_text("0 2:1\n")
-    psmesh("predict", "~/a.svm", "~/out", "--output-format", "json")
+    psmesh("predict", MODEL, "~/a.svm", "~/out", "--output-format", "json")
     (out,) = read_sources(spark, [str(tmp_path / "out")], Reading(), Needs(["prediction"]))
-    assert out.first().features == [0, 1, *[0] * 10]
+    assert out.first().features == [0, 1, *[0] * 14]
 
 
 def test_a_failed_prediction_names_the_row_and_leaves_the_output_free(psmesh, spark, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"features": [1, 2]}')
-    said = psmesh("predict", "~/a.jsonl", "~/out", status=2)
-    assert said.startswith("psmesh: column 'features' holds a row of length 2, not 12")
+    said = psmesh("predict", MODEL, "~/a.jsonl", "~/out", status=2)
+    assert said.startswith("psmesh: column 'features' holds a row of length 2, not 16")
     assert "\n" not in said
-    psmesh("predict", *ROWS, "~/out")
+    psmesh("predict", MODEL, *ROWS, "~/out")
     assert spark.read.parquet(str(tmp_path / "out")).count() == 4
 
 
 def test_predictions_into_a_table(psmesh, spark):
-    psmesh("predict", *ROWS, "table:scored")
+    psmesh("predict", MODEL, *ROWS, "table:scored")
     assert spark.table("scored").count() == 4
-    assert "already exists" in psmesh("predict", *ROWS, "table:scored", status=2)
+    assert "already exists" in psmesh("predict", MODEL, *ROWS, "table:scored", status=2)
 
 
 def test_evaluate_prints_torchs_loss(psmesh):
     loss = torch.nn.functional.cross_entropy(logits(), torch.tensor(LABELS)).item()
-    assert json.loads(psmesh("evaluate", *ROWS, "--json"))["loss"] == pytest.approx(loss)
-    assert psmesh("evaluate", *ROWS).startswith(f"loss {loss:.6g}"[:-1])
+    assert json.loads(psmesh("evaluate", MODEL, *ROWS, "--json"))["loss"] == pytest.approx(loss)
+    assert psmesh("evaluate", MODEL, *ROWS).startswith(f"loss {loss:.6g}"[:-1])

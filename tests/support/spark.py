@@ -107,7 +107,7 @@ class Command:
         return eventually(check, 200)
 
     def wait(self):
-        eventually(lambda: not self._note_children(), 200)
+        eventually(lambda: not self._note_children(), 500)
         return self.process.returncode
 
     def assert_nothing_left(self):

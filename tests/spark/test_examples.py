@@ -1,0 +1,38 @@
+"""Each example, at a small size, beats its baseline."""
+
+import re
+
+import pytest
+
+from tests.support.spark import ROOT, run
+
+pytestmark = [pytest.mark.spark, pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def scores(folder, name, *arguments):
+    """The model's, and the baseline's."""
+    command = "spark-submit", "--master", "local[2]", ROOT / "examples" / name, *arguments
+    output = run(*command, cwd=folder, path=[ROOT]).output
+    return [
+        float(re.search(rf"^{side}.*: \w+ ([\d.]+)$", output, re.M)[1])
+        for side in ("model", "baseline")
+    ]
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        ("tabular_pipeline.py", "--rows", 10_000, "--epochs", 15),
+        ("images.py", 6000, 5),
+        ("text.py", 640, 48),
+    ],
+    ids=lambda example: example[0],
+)
+def test_a_classifier(tmp_path, example):
+    model, baseline = scores(tmp_path, *example)
+    assert model > baseline + 0.02
+
+
+def test_movielens(tmp_path):
+    model, baseline = scores(tmp_path, "movielens.py")
+    assert model <= 0.92 < baseline

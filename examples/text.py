@@ -54,6 +54,5 @@ result = Trainer(
 
 print(f"model: accuracy {result.evaluate(spark.createDataFrame(test))['accuracy']:.3f}")
 baseline = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(train.review, train.score)
-print(
-    f"baseline, logistic regression on TF-IDF: accuracy {baseline.score(test.review, test.score):.3f}"
-)
+accuracy = baseline.score(test.review, test.score)
+print(f"baseline, logistic regression on TF-IDF: accuracy {accuracy:.3f}")

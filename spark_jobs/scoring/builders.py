@@ -21,8 +21,8 @@ class Builder:
         if isinstance(model, Builder):
             return model
         module, name = getattr(model, "__module__", ""), getattr(model, "__qualname__", "")
-        importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is model
-        return cls(f"{module}:{name}") if importable else None
+        found = module != "__main__" and getattr(sys.modules.get(module), name, False) is model
+        return cls(f"{module}:{name}") if found else None
 
     def __call__(self) -> Any:
         function = import_name(self.path)

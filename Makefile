@@ -5,7 +5,7 @@ export SPARK_LOCAL_IP ?= 127.0.0.1
 MASTER ?= local[2]
 MATRIX ?= build
 
-.PHONY: demo test test-slow test-matrix lint benchmark setup java fashion-mnist
+.PHONY: demo test test-slow test-gpu test-matrix lint benchmark setup java fashion-mnist
 
 demo: setup fashion-mnist
 	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
@@ -17,6 +17,12 @@ test: setup
 
 test-slow: setup
 	$(VENV)/bin/pytest -m slow
+
+# It installs nothing. Without .venv, it takes the Python on PATH, which needs no Spark.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(PYTHON) -m pytest tests/mesh/test_cuda.py
+	$(PYTHON) -m benchmarks.gpu
 
 # Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
 test-matrix:
@@ -47,7 +53,8 @@ lint: $(VENV)/installed
 	$(VENV)/bin/lint-imports
 
 benchmark: setup fashion-mnist
-	for name in steps end_to_end recovery codecs accuracy meshes network target; do \
+	for name in steps end_to_end recovery codecs accuracy meshes network target \
+			tables scoring rows solvers; do \
 		$(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 setup: java $(VENV)/installed

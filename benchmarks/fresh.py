@@ -15,20 +15,20 @@ from examples import fashion_mnist
 DATA = Path("data/fashion-mnist")
 
 
-def in_fresh_session(function: Callable[..., Any], *arguments: object) -> Any:
+def in_fresh_session(function: Callable[..., Any], *arguments: object, slots: int = 2) -> Any:
     """`function` gets Fashion-MNIST's training rows as a DataFrame, then `arguments`."""
     fashion_mnist.write_parquet(DATA)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, function, arguments).result()
+        return pool.submit(_run, function, arguments, slots).result()
 
 
-def _run(function: Callable[..., Any], arguments: tuple) -> Any:
+def _run(function: Callable[..., Any], arguments: tuple, slots: int) -> Any:
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if not os.environ.get("BENCHMARK_VERBOSE"):
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)
         os.dup2(quiet, 2)
-    builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    builder = SparkSession.builder.master(f"local[{slots}]").config("spark.ui.enabled", "false")
     with builder.config("spark.driver.memory", "4g").getOrCreate() as spark:
         return function(spark.read.parquet(str(DATA / "train.parquet")), *arguments)

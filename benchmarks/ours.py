@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import torch
-
 from benchmarks.workload import Measured, Reading, Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
@@ -55,7 +53,8 @@ def run_psmesh(
     recipe = Recipe(
         model=work.build(),
         objective=Objective("cross_entropy"),
-        optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-3),
+        optimizer=work.optimizer,
+        device=work.device,
         batch_size=work.rows_each * work.workers,
         epochs=work.epochs + 1,
         mesh=Mesh(workers=work.workers, heartbeat_timeout=120, **settings),

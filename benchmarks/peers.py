@@ -21,16 +21,12 @@ from benchmarks.workload import Measured, Reading, Workload
 from ps.node.memory import keep_freed_memory
 
 Step = Callable[[torch.Tensor, torch.Tensor], object]
-Peer = Callable[[nn.Module], Step]
+Optimizer = torch.optim.Optimizer
+Peer = Callable[[nn.Module, Optimizer], Step]
 
 
-def _adam(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
-
-
-def alone(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Step:
+def alone(model: nn.Module, optimizer: Optimizer) -> Step:
     """The ceiling: the same workers, with no exchange."""
-    optimizer = optimizer or _adam(model)
 
     def step(features: torch.Tensor, label: torch.Tensor) -> None:
         optimizer.zero_grad()
@@ -40,31 +36,33 @@ def alone(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> S
     return step
 
 
-def ddp(model: nn.Module, bucket_mb: float | None = None, hook: tuple = ()) -> Step:
+def ddp(
+    model: nn.Module, optimizer: Optimizer, bucket_mb: float | None = None, hook: tuple = ()
+) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb, forward_sync_buffers=False
     )
     if hook:
         wrapped.register_comm_hook(*hook)
-    return alone(wrapped)
+    return alone(wrapped, optimizer)
 
 
-def ddp_fp16(model: nn.Module) -> Step:
-    return ddp(model, 4, (None, default_hooks.fp16_compress_hook))
+def ddp_fp16(model: nn.Module, optimizer: Optimizer) -> Step:
+    return ddp(model, optimizer, 4, (None, default_hooks.fp16_compress_hook))
 
 
-def power_sgd(model: nn.Module) -> Step:
+def power_sgd(model: nn.Module, optimizer: Optimizer) -> Step:
     """At rank 1, its fastest, and with one bucket, which makes the fewest all-reduces."""
     state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
-    return ddp(model, 1000, (state, powerSGD_hook.powerSGD_hook))
+    return ddp(model, optimizer, 1000, (state, powerSGD_hook.powerSGD_hook))
 
 
-def post_local_sgd(model: nn.Module) -> Step:
+def post_local_sgd(model: nn.Module, optimizer: Optimizer) -> Step:
     """Averages every 50 steps. With one worker a host, it needs no DDP wrapper."""
-    return alone(model, PostLocalSGDOptimizer(_adam(model), PeriodicModelAverager(50)))
+    return alone(model, PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(50)))
 
 
-def all_reduce(model: nn.Module) -> Step:
+def all_reduce(model: nn.Module, optimizer: Optimizer) -> Step:
     """The exchange alone."""
     flat = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
     return lambda *_: dist.all_reduce(flat)
@@ -103,13 +101,16 @@ def _worker(work: Workload, peer: Peer, rank: int, hosts: list, folder: str, res
         hosts[rank].enter()
     os.environ["GLOO_SOCKET_IFNAME"] = hosts[rank].interface if hosts else "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=work.workers)
-    step = peer(work.build())
-    columns = [torch.from_numpy(column) for column in work.rows(rank).values()]
+    model = work.build().to(work.device)
+    step = peer(model, work.optimizer(model))
+    columns = [torch.from_numpy(column).to(work.device) for column in work.rows(rank).values()]
     batches = list(zip(*(column.split(work.rows_each) for column in columns), strict=True))
     readings = []
     for _ in range(work.epochs):
         for batch in batches:
             step(*batch)
+        if work.device == "cuda":
+            torch.cuda.synchronize()
         dist.barrier()
         readings.append(Reading.of([] if rank else hosts))
     if rank == 0:

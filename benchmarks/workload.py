@@ -28,11 +28,16 @@ class Workload:
     rows_each: int = 128
     megabits: int | None = None  # each process gets a host with such a link; else all use loopback
     congestion: str | None = None  # TCP's algorithm on those hosts; else this machine's
-    real: bool = False  # Fashion-MNIST; else random rows of its shape
+    real: bool = False  # Fashion-MNIST; else random rows of `width` values
+    width: int = 784
+    device: str = "cpu"
 
     def build(self) -> nn.Module:
         torch.manual_seed(0)
         return self.model()
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
 
     def rows(self, rank: int) -> dict[str, np.ndarray]:
         count = self.steps * self.rows_each
@@ -41,7 +46,7 @@ class Workload:
                 c[rank :: self.workers][:count] for c in fashion_mnist.arrays("train")
             )
             return {"features": features.copy(), "label": label.copy()}
-        features = np.random.default_rng(rank).random((count, 784), np.float32)
+        features = np.random.default_rng(rank).random((count, self.width), np.float32)
         return {"features": features, "label": features[:, :10].argmax(1)}
 
     @contextmanager

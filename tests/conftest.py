@@ -1,12 +1,8 @@
 import logging
 import secrets
 
-import hypothesis
 import pyarrow.fs
 import pytest
-
-hypothesis.settings.register_profile("repeatable", deadline=None, derandomize=True, database=None)
-hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -131,8 +131,8 @@ def _large_table(frame, rows: int, workers: int, replicas: int) -> str:
         load(f"{folder}/model").predict(frame).agg(F.sum("prediction")).collect()
     planned = describe_plan(trainer._recipe, 1)["nodes"][0]["memory_bytes"] / 1e6
     return (
-        f"  table {rows * WIDTH * 4 / 1e6:6,.0f} MB, workers={workers}, replicas={replicas}: planned "
-        f"{planned:6,.0f} MB, node {peaks.child:6,.0f} MB, driver {peaks.own:4,.0f} MB, "
+        f"  table {rows * WIDTH * 4 / 1e6:6,.0f} MB, workers={workers}, replicas={replicas}: "
+        f"planned {planned:6,.0f} MB, node {peaks.child:6,.0f} MB, driver {peaks.own:4,.0f} MB, "
         f"{time.perf_counter() - began:.0f} s"
     )
 

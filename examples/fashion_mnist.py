@@ -8,7 +8,6 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -52,8 +51,9 @@ def arrays(split: str) -> tuple[np.ndarray, np.ndarray]:
     return pixels.reshape(-1, 784) / np.float32(255), labels.astype(np.int64)
 
 
-def encoded(split: str, rows: int) -> pd.DataFrame:
-    """The first rows, as `png` files and their `label`."""
+def encoded(split: str, rows: int):
+    """The first rows, as a pandas DataFrame of `png` files and their `label`."""
+    import pandas as pd
     from PIL import Image
 
     def png(pixels: np.ndarray) -> bytes:

@@ -100,8 +100,8 @@ class Optimizers:
         tables = tuple(
             Table(
                 name=name,
-                rows=layers[0].num_embeddings,
-                width=layers[0].embedding_dim,
+                rows=layers[0].weight.shape[0],
+                width=layers[0].weight.shape[1],
                 dtype=dtype_name(layers[0].weight),
                 itemsize=layers[0].weight.element_size(),
                 planes=self.tables[name].rule.planes,

@@ -14,9 +14,9 @@ from benchmarks.peers import all_reduce, ddp, run_peer
 from benchmarks.workload import Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
+from ps.passes.losses import Objective
 from ps.plan.placement import make_plan
 from ps.recipe import Recipe
-from ps.worker.losses import Objective
 
 
 class Stalling(torch.nn.Linear):

@@ -9,10 +9,10 @@ from benchmarks.workload import Measured, Reading, Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
 from ps.fit import fit
+from ps.passes.losses import Objective
 from ps.processes import ProcessLauncher
 from ps.recipe import Recipe
 from ps.state.run import open_run
-from ps.worker.losses import Objective
 from ps.worker.spool import Chunk
 from tests.support.hosts import Host, HostLauncher
 

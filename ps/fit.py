@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from ps.coordinator.driver import AlreadyFinished, Driver, Observer
+from ps.coordinator.launcher import Launcher
 from ps.coordinator.world import Course, Pace
 from ps.errors import SettingsError, StorageError
-from ps.launcher import Launcher
+from ps.mapping import spill
+from ps.passes.metrics import higher_is_better, name_metrics
 from ps.plan.model import Table
 from ps.recipe import Recipe
-from ps.state.mapping import spill
 from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
 from ps.stopping import EarlyStopping, Stopper
 from ps.tables.layers import put_tables
 from ps.tensors import dtype_of
 from ps.worker.buffers import load_buffers
-from ps.worker.metrics import higher_is_better, name_metrics
 
 log = logging.getLogger("psmesh")
 
@@ -127,7 +127,7 @@ def _stopper(recipe: Recipe, validates: bool) -> Stopper | None:
 
 
 def _plateau_entry(recipe: Recipe, validates: bool) -> str | None:
-    score = recipe.plateau()
+    score = recipe.plateau
     if score not in (None, "loss") and not validates:
         raise SettingsError("a plateau scheduler with mode='max' needs validation")
     return f"val_{score}" if score and validates else score

@@ -9,8 +9,8 @@ from multiprocessing.process import BaseProcess
 import cloudpickle
 import torch
 
+from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
-from ps.launcher import Report
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
 from ps.worker.spool import Chunk

@@ -13,16 +13,16 @@ from ps import checks
 from ps.errors import SettingsError
 from ps.mesh import Mesh, lead, resolved
 from ps.modules import skeleton
+from ps.optim.optimizers import Optimizers
+from ps.passes.feed import Feed
+from ps.passes.forward import PRECISIONS, float_type
+from ps.passes.losses import Objective
+from ps.passes.metrics import name_metrics
 from ps.plan.model import Layout
-from ps.server.optimizers import Optimizers
 from ps.solvers.solver import Solver
 from ps.stopping import Stopper
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import Remote
-from ps.worker.feed import Feed
-from ps.worker.forward import PRECISIONS, float_type
-from ps.worker.losses import Objective
-from ps.worker.metrics import name_metrics
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -59,6 +59,7 @@ class Recipe:
     metrics: Sequence[Any] | Mapping[str, Any] = ()
     mesh: Mesh = field(default_factory=Mesh)
     layout: Layout = field(init=False)
+    plateau: str | None = field(init=False)  # the score that a plateau scheduler watches
     # The tables that came with values. They stay on the driver, and `model` has stand-ins.
     first_rows: dict[str, Tensor] = field(init=False)
 
@@ -85,7 +86,8 @@ class Recipe:
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
         self.metrics = name_metrics(self.metrics, self.objective)
         self._hollow_tables()
-        self.layout = self.rehearse().layout()
+        rehearsal = self._rehearse()
+        self.layout, self.plateau = rehearsal.layout(), self._plateau(rehearsal)
         self._check_tables()
         if resolved(self.mesh, "local_steps"):  # workers run the optimizer, so servers may divide
             self.layout = Layout(
@@ -120,7 +122,7 @@ class Recipe:
         for _ in range(2 if found else 0):  # once more, without those that no optimizer has
             self.model = skeleton(whole)
             put_tables(self.model, {name: stand_in(name, found[name]) for name in trained})
-            trained = list(self.rehearse().tables)
+            trained = list(self._rehearse().tables)
         if idle := [name for name in large_tables(whole) if name not in trained]:
             raise SettingsError(
                 f"{idle[0]} is a ps.Embedding, whose rows live with their optimizer: it cannot be "
@@ -147,13 +149,13 @@ class Recipe:
                 f"codec={mesh.codec!r} encodes dense parameters, and this model has only tables"
             )
 
-    def rehearse(self) -> Optimizers:
+    def _rehearse(self) -> Optimizers:
         """The user's optimizers and schedulers, built on a stand-in for the model."""
         return Optimizers(skeleton(self.model), self.optimizer, self.scheduler, _ANY_LENGTH)
 
-    def plateau(self) -> str | None:
-        """A plateau scheduler watches the loss or, if it looks for a maximum, the first metric."""
-        mode = self.rehearse().plateau_mode()
+    def _plateau(self, rehearsal: Optimizers) -> str | None:
+        """The loss or, for one that looks for a maximum, the first metric."""
+        mode = rehearsal.plateau_mode()
         if mode == "max" and not self.metrics:
             raise SettingsError("a plateau scheduler with mode='max' needs a metric")
         return mode and ("loss" if mode == "min" else next(iter(self.metrics)))
@@ -165,7 +167,7 @@ class Recipe:
     def identity(self) -> dict[str, str]:
         """What a resumed run must have in common with the stored one."""
         shapes = [(name, *t.shape, str(t.dtype)) for name, t in self.model.state_dict().items()]
-        rehearsal = self.rehearse()
+        rehearsal = self._rehearse()
         return {
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
@@ -174,7 +176,7 @@ class Recipe:
             "scheduler": rehearsal.describe_schedulers(),
             "loss": self.objective.describe(),
             "setting of the loss": self.objective.settings(),
-            "score for the plateau scheduler": repr(self.plateau()),
+            "score for the plateau scheduler": repr(self.plateau),
             "batch_size": repr(self.batch_size),
             "seed": repr(self.seed),
             "clip_norm": repr(self.clip_norm),

@@ -7,9 +7,9 @@ from typing import Any
 from pyspark.sql import DataFrame
 from torch import nn
 
+from ps.passes.feed import Collate
 from ps.state.progress import Record
 from ps.state.storage import Folder
-from ps.worker.feed import Collate
 from spark_jobs.columns.select import check_frame
 from spark_jobs.scoring import frames, saved
 

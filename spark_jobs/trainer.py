@@ -15,14 +15,14 @@ from ps import Mesh, SettingsError, checks
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit
 from ps.modules import build_model
+from ps.passes.feed import Collate
+from ps.passes.forward import float_type
+from ps.passes.losses import OWN, Objective
+from ps.passes.metrics import name_metrics
 from ps.recipe import Recipe, default_optimizer
 from ps.state.progress import Record
 from ps.state.run import check_resume, open_run
 from ps.stopping import EarlyStopping
-from ps.worker.feed import Collate
-from ps.worker.forward import float_type
-from ps.worker.losses import OWN, Objective
-from ps.worker.metrics import name_metrics
 from spark_jobs.columns import select
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label

@@ -2,7 +2,6 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,18 +33,6 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, packet: Tensor, out: Tensor, gain: float, add: bool) -> None:
         """Write `gain` times the packet's values to `out`, or `add` them to it."""
-
-    def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
-        """Of packets, and perhaps of plain values that never left this node."""
-        total = sum(weight for _, weight in parts)
-        for i, (part, weight) in enumerate(parts):
-            if part.dtype == torch.uint8:
-                self.decode(part, out, gain=weight / total, add=i > 0)
-            elif i:
-                out.add_(part, alpha=weight / total)
-            else:
-                torch.mul(part, weight / total, out=out)
-        return out
 
     def _is_fusable(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and tensor.dtype == torch.float32

@@ -102,7 +102,16 @@ class CodedStreams(Streams):
         return self._encode("relayed", push, mean)
 
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
-        return self._timed(self._codec.average, parts, out)
+        """Of packets, and perhaps of plain values that never left this node."""
+        total = sum(weight for _, weight in parts)
+        for i, (part, weight) in enumerate(parts):
+            if part.dtype == torch.uint8:
+                self._timed(self._codec.decode, part, out, weight / total, i > 0)
+            elif i:
+                out.add_(part.to(self._device), alpha=weight / total)
+            else:
+                torch.mul(part.to(self._device), weight / total, out=out)
+        return out
 
     def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
         copy = self.published(shard, weights)

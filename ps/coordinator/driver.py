@@ -10,17 +10,18 @@ from typing import Protocol
 
 from ps import messages as m
 from ps.coordinator.hub import Hub
+from ps.coordinator.launcher import Launcher
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.switchboard import Switchboard
 from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
-from ps.launcher import Launcher
 from ps.mesh import ports
 from ps.messages import Payload
 from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
+from ps.passes.metrics import Scores
 from ps.plan.model import Plan
 from ps.plan.placement import shape_of
 from ps.recipe import Recipe
@@ -35,7 +36,6 @@ from ps.state.writer import CheckpointWriter
 from ps.tables.blocks import deal, first_blocks
 from ps.versions import check_versions
 from ps.worker.buffers import merge_buffers
-from ps.worker.metrics import Scores
 
 log = logging.getLogger("psmesh")
 

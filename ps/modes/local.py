@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ps.mesh import resolved, stride
 from ps.messages import Push, Train
+from ps.optim.optimizers import Optimizers
 from ps.recipe import Recipe
-from ps.server.optimizers import Optimizers
 from ps.server.shards import Shards
 from ps.worker.worker import Worker
 
@@ -60,11 +60,11 @@ class LocalWorker(Worker):
         self.step += 1
         done = self.step - leg.base
         if done % stride(self._recipe.mesh) == 0 or done == leg.stop:  # a record ends a round too
-            self._push_changes(whole=leg.scored and done == leg.stop and self._servers.keeps_unsent)
+            self._push_changes(whole=leg.scored and done == leg.stop)
             self._expect(self.step)
 
     def _push_changes(self, whole: bool) -> None:
-        """Sent `whole`, they leave every worker with the very weights that the servers have."""
+        """Asked to go `whole`, they leave no worker with a change that it has yet to send."""
         coasts = resolved(self._recipe.mesh, "outer_momentum")  # else no change means no update
         for index, shard in reversed(list(enumerate(self._plan.shards))):  # first layers first
             change = None

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from ps.errors import DataError
 from ps.messages import Push, Tally, Train
+from ps.optim.optimizers import Optimizers
+from ps.passes.feed import map_tensors
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
-from ps.server.optimizers import Optimizers
 from ps.server.shards import Shards
 from ps.solvers.solver import Rule
-from ps.worker.feed import map_tensors
 from ps.worker.worker import Worker
 
 

@@ -68,7 +68,6 @@ class Exchange:
         self._fetcher = Fetcher(store, rank, peers, self._wait)
         self.fetch = self._fetcher.fetch
         self.clock = self.skipped = -1
-        self.keeps_unsent = streams.keeps_unsent
 
     def close(self) -> None:
         self._courier.close()
@@ -89,7 +88,8 @@ class Exchange:
                 self._publish(to, news, known, computed=True)
 
     def push(self, push: Push, gradient: Values | None) -> None:
-        push = replace(push, version=self._pulled[push.shard])
+        whole = push.whole and self._streams.keeps_unsent  # else a packet leaves out little
+        push = replace(push, version=self._pulled[push.shard], whole=whole)
         self._courier.send(partial(self._push, push, gradient), gradient)
 
     def _push(self, push: Push, gradient: Values | None) -> None:

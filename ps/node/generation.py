@@ -23,9 +23,9 @@ from ps.node.exchange import Exchange
 from ps.node.monitor import Monitor
 from ps.node.peers import Door, Peers
 from ps.recipe import Recipe
+from ps.server.rows import WithRows
 from ps.state.packing import pack, unpack
 from ps.state.parts import Part
-from ps.tables.arithmetic import WithRows
 from ps.tables.store import Store
 from ps.worker.worker import Worker
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from ps.codecs.streams import Streams
 from ps.errors import weights_not_finite
 from ps.modules import skeleton
+from ps.optim.optimizers import Optimizers
 from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
-from ps.server.optimizers import Optimizers
 from ps.state.parts import Part, Slice, cut
 from ps.tensors import dtype_of, is_finite
 

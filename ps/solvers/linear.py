@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ps.errors import DataError
+from ps.passes.feed import Batch
 from ps.solvers.models import Linear
 from ps.solvers.solver import Memory, Solver
-from ps.worker.feed import Batch
 
 _SINGULAR = 1e-13  # the least eigenvalue, once the Hessian is scaled to a diagonal of ones
 

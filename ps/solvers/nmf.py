@@ -7,9 +7,9 @@ and the loss is that of the model as it would score.
 import torch
 from torch import Tensor
 
+from ps.passes.feed import Batch
 from ps.solvers.models import Factors, multiply
 from ps.solvers.solver import Memory, Solver
-from ps.worker.feed import Batch
 
 _ROUNDS = 20  # of updates for the components, which need no further pass
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ps.worker.feed import Batch
+from ps.passes.feed import Batch
 
 Memory = dict[str, Any]  # what a rule keeps from one pass to the next
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ps.mapping import pieces
 from ps.messages import Fill, Payload, Read
 from ps.plan.model import Layout, Plan
-from ps.state.mapping import pieces
 from ps.tables.rows import from_payload
 from ps.tensors import dtype_of, raw
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ps.errors import TrainingError
 from ps.lanes import open_lane
+from ps.passes.feed import Batch, Feed, map_tensors
 from ps.worker.child import Child
-from ps.worker.feed import Batch, Feed, map_tensors
 from ps.worker.spool import Partition
 
 _AHEAD = 2  # batches

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -13,19 +13,7 @@ from numpy.typing import NDArray
 
 from ps.hashing import mix
 from ps.messages import Census
-from ps.worker.ragged import Ragged
-
-Column = NDArray[Any] | Ragged  # rows come first
-# A key is a role: "features", "label" or "weight". A dot and a name follow if a role has several.
-Columns = Mapping[str, Column]
-
-
-def role_of(key: str) -> str:
-    return key.partition(".")[0]
-
-
-def count_rows(columns: Columns) -> int:
-    return next(map(len, columns.values()), 0)
+from ps.passes.columns import Column, Columns, Ragged, count_rows
 
 
 @dataclass(frozen=True)

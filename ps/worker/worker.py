@@ -15,17 +15,17 @@ from torch import Tensor
 
 from ps.errors import TrainingError
 from ps.messages import Gauge, Push, Tally, Train
+from ps.passes.feed import Batch
+from ps.passes.forward import Forward
+from ps.passes.metrics import Scores
 from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.tables.lookups import Lookups
 from ps.tables.rows import Ids, Values
 from ps.worker.batches import Batches, step_seed
 from ps.worker.buffers import Buffers
-from ps.worker.feed import Batch
-from ps.worker.forward import Forward
 from ps.worker.graph import check_gradient, check_leaves
 from ps.worker.loader import Loader, Request
-from ps.worker.metrics import Scores
 from ps.worker.replica import Replica
 from ps.worker.scale import LossScale
 from ps.worker.spool import Partition
@@ -43,9 +43,8 @@ class Servers(Protocol):
         """Shards and their weights as they arrive, until every shard's clock has reached this."""
 
     def unsent(self, shard: int) -> Tensor | None:
-        """What a codec has held back of this worker's pushes, if it `keeps_unsent`."""
+        """What a codec has held back of this worker's change, if its weights are to keep that."""
 
-    keeps_unsent: bool
     clock: int  # as of the last pull: every worker had pushed for so many steps
     skipped: int  # the latest step that was not applied, since some worker's gradient overflowed
 

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ps import DataError
-from ps.worker.ragged import Ragged
-from ps.worker.spool import Column
+from ps.passes.columns import Column, Ragged
 from spark_jobs.columns.inputs import Input, Inputs, alias
 
 Shape = tuple[int, ...]

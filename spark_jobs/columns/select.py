@@ -11,9 +11,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
-from ps.worker.spool import role_of
+from ps.passes.columns import role_of
 from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
-from spark_jobs.launch.failures import plain_spark_errors
+from spark_jobs.failures import plain_spark_errors
 
 Names = str | Sequence[str]
 

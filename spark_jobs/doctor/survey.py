@@ -19,9 +19,10 @@ from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
+from spark_jobs import failures
 from spark_jobs.doctor import notes
 from spark_jobs.doctor.task import doctor_task
-from spark_jobs.launch import failures, slots
+from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts
 from spark_jobs.launch.jobs import Job, end_all
 from spark_jobs.launch.python import map_batches

@@ -8,9 +8,9 @@ from pyspark.sql import types as T
 
 from ps import SettingsError, checks
 from spark_jobs.columns.select import quoted
+from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.formats import FORMATS, Options, extension, format_of
 from spark_jobs.job.sources import TABLE, list_files
-from spark_jobs.launch.failures import plain_spark_errors
 
 _WRITTEN = [name for name in FORMATS if name != "libsvm"]
 _OPTIONS = {

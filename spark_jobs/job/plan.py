@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ps import SettingsError
+from ps.forecast import forecast
 from ps.mesh import stride
-from ps.plan.forecast import forecast
 from ps.plan.model import Tree
 from ps.plan.placement import make_plan
 from ps.recipe import Recipe

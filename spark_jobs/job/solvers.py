@@ -9,16 +9,16 @@ import msgspec
 from pyspark.sql import DataFrame
 
 from ps import DataError, SettingsError, checks
+from ps.passes.losses import OWN
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.nmf import Factorisation
 from ps.solvers.solver import Rule, Solver
 from ps.stopping import Convergence
-from ps.worker.losses import OWN
 from spark_jobs.columns import select
 from spark_jobs.columns.inputs import Inputs
+from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.file import Tables
 from spark_jobs.job.settings import SOLVER_KEYS, read_settings
-from spark_jobs.launch.failures import plain_spark_errors
 from spark_jobs.result import Result
 from spark_jobs.scoring.builders import Builder
 from spark_jobs.trainer import SETTINGS, Trainer

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pyspark.sql import DataFrame, SparkSession
 
 from ps import DataError, SettingsError
+from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.csv_files import read_csv
 from spark_jobs.job.formats import FORMATS, Options, Reading, format_of
 from spark_jobs.job.json_files import read_json
-from spark_jobs.launch.failures import plain_spark_errors
 
 TABLE = "table:"
 

@@ -10,7 +10,7 @@ from typing import Any
 from pyspark import InheritableThread
 
 from ps import ClusterError
-from spark_jobs.launch import failures
+from spark_jobs import failures
 
 _PARTING_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
 

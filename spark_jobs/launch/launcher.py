@@ -17,11 +17,12 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ps import DataError, Mesh, MeshError
+from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
-from ps.launcher import Report
 from ps.node.ticket import Ticket
+from spark_jobs import failures
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.launch import failures, slots
+from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
 from spark_jobs.launch.jobs import Job, end_all
 from spark_jobs.launch.python import map_batches

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ps import Mesh, SettingsError, TrainingError
 from ps.modules import build_model
-from ps.worker.forward import float_type
+from ps.passes.forward import float_type
 from spark_jobs.ml import rows
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
 from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError
-from spark_jobs.ml import rows
+from spark_jobs.columns.select import find, quoted
 from spark_jobs.ml.params import ClassifierParams, SharedParams
 from spark_jobs.ml.persistence import Stored
 from spark_jobs.result import Result, load
@@ -43,14 +43,13 @@ class _TorchModel(SharedParams, Stored, Model):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         # The user's columns go by position, as their names may hold dots or be repeated.
         names = [f"psmesh_given_{i}" for i in range(len(dataset.columns))]
-        names[rows.position(dataset, self.getFeaturesCol())] = self._trained_on
+        names[dataset.columns.index(find(dataset, self.getFeaturesCol()).name)] = self._trained_on
         scored = frames.predict(self._result._trained, dataset.toDF(*names), raw=True, prefix=_MADE)
         added = [(name, column) for name, column in self._outputs(scored) if name]
         _check_free([name for name, _ in added], dataset.columns)
         if not added:
             return dataset
-        given = [rows.column(scored, name)[0] for name in names]
-        wanted = scored.select(*given, *(column for _, column in added))
+        wanted = scored.select(*map(quoted, names), *(column for _, column in added))
         return wanted.toDF(*dataset.columns, *(name for name, _ in added))
 
     def _write_files(self, folder: Path) -> dict[str, Any]:

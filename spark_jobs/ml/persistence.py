@@ -22,7 +22,7 @@ from pyspark.sql import SparkSession
 
 from ps import SettingsError, StorageError
 from ps.shipping import pickle_code, unpickle_code
-from spark_jobs.launch.failures import summary
+from spark_jobs.failures import summary
 
 FORMAT = 1
 _FILES = "data"  # beside Spark's `metadata`

@@ -10,19 +10,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from torch import Tensor
 
-from ps import DataError, checks
-from spark_jobs.launch.failures import plain_spark_errors
-
-
-def position(frame: DataFrame, name: str) -> int:
-    """As for `Trainer`, letter case does not matter, and a dot is part of the name."""
-    for fold in (str, str.lower):
-        found = [i for i, each in enumerate(frame.columns) if fold(each) == fold(name)]
-        if len(found) > 1:
-            raise DataError(f"{len(found)} columns are called {name!r}: keep only one")
-        if found:
-            return found[0]
-    raise checks.unknown("column", name, frame.columns)
+from ps import DataError
+from spark_jobs.columns.select import find, quoted
+from spark_jobs.failures import plain_spark_errors
 
 
 def split(frame: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
@@ -69,5 +59,5 @@ def sample(frame: DataFrame, name: str, floats: torch.dtype) -> Tensor | None:
 
 
 def column(frame: DataFrame, name: str) -> tuple[Column, T.DataType]:
-    index = position(frame, name)
-    return F.col(f"`{frame.columns[index].replace('`', '``')}`"), frame.schema[index].dataType
+    field = find(frame, name)
+    return quoted(field.name), field.dataType

@@ -15,14 +15,14 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from ps import DataError, SettingsError
 from ps.errors import revive
 from ps.modules import skeleton
+from ps.passes.columns import Ragged
+from ps.passes.feed import Feed
+from ps.passes.forward import Forward
+from ps.passes.metrics import FOR_CLASSES, Scores
 from ps.state.packing import unpack
-from ps.worker.feed import Feed
-from ps.worker.forward import Forward
-from ps.worker.metrics import FOR_CLASSES, Scores
-from ps.worker.ragged import Ragged
 from spark_jobs.columns.inputs import Input, Inputs, of_role
 from spark_jobs.columns.select import describe_inputs, selection
-from spark_jobs.launch.failures import plain_spark_errors
+from spark_jobs.failures import plain_spark_errors
 from spark_jobs.launch.python import map_batches, map_rows
 from spark_jobs.scoring.parcel import Parcel
 from spark_jobs.scoring.predictions import Output, essence, predictions

@@ -12,14 +12,14 @@ import torch
 from pyspark import Broadcast, SparkContext, SparkFiles
 from torch import nn
 
+from ps.mapping import map_safetensors, stream_safetensors
 from ps.modules import skeleton
 from ps.node.device import choose_device
+from ps.passes.forward import Forward
 from ps.shipping import module_path, pickle_code, unpickle_code
-from ps.state.mapping import map_safetensors, stream_safetensors
 from ps.state.storage import Folder
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import check_ids
-from ps.worker.forward import Forward
 from spark_jobs.launch.slots import has_executors
 from spark_jobs.launch.task import claim_resources
 from spark_jobs.scoring.saved import Trained

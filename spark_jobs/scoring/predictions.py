@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ps import SettingsError
-from ps.worker.metrics import BINARY, probabilities
+from ps.passes.metrics import BINARY, probabilities
 
 Output = Tensor | dict[str, Tensor]
 

@@ -12,15 +12,15 @@ import msgspec
 from torch import Tensor, nn
 
 from ps import SettingsError, StorageError
+from ps.mapping import map_safetensors, stream_safetensors
 from ps.messages import Payload
 from ps.modules import build_model, skeleton
+from ps.passes.feed import Collate
+from ps.passes.losses import Objective
 from ps.shipping import pickle_code, unpickle_code
 from ps.state.checkpoint import checksum
-from ps.state.mapping import map_safetensors, stream_safetensors
 from ps.state.progress import Record
 from ps.state.storage import Folder
-from ps.worker.feed import Collate
-from ps.worker.losses import Objective
 from spark_jobs.columns.inputs import Inputs, name_label
 from spark_jobs.scoring.builders import Builder, import_name
 

@@ -8,11 +8,10 @@ import pyarrow as pa
 import torch
 
 from ps.errors import describe
+from ps.passes.columns import Columns, Ragged, count_rows
+from ps.passes.forward import Forward, Outcome
+from ps.passes.metrics import Scores
 from ps.state.packing import pack
-from ps.worker.forward import Forward, Outcome
-from ps.worker.metrics import Scores
-from ps.worker.ragged import Ragged
-from ps.worker.spool import Columns, count_rows
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
 from spark_jobs.scoring.parcel import Parcel

@@ -6,10 +6,10 @@ from torch import nn
 
 import ps
 from ps import TrainingError
+from ps.passes.feed import Feed
 from ps.processes import ProcessLauncher
 from ps.solvers.linear import LeastSquares
 from ps.solvers.models import Linear
-from ps.worker.feed import Feed
 from tests.support.faults import Saboteur, adam, fragile, kill
 from tests.support.mesh import (
     EAGER,

@@ -8,8 +8,8 @@ from torch import nn
 from ps import Mesh
 from ps import messages as m
 from ps.coordinator.rounds import Rounds
+from ps.passes.losses import Objective
 from ps.recipe import Recipe
-from ps.worker.losses import Objective
 from spark_jobs.job.plan import describe_plan
 from tests.mesh.test_exactness import Tangled, adamw_with_groups, check, normalised
 from tests.support.faults import adam

@@ -10,11 +10,11 @@ from torch import nn
 from ps import Mesh
 from ps.coordinator.world import Pace
 from ps.fit import fit
+from ps.passes.losses import Objective
 from ps.processes import ProcessLauncher
 from ps.recipe import Recipe
 from ps.state.run import open_run
 from ps.worker.batches import Batches, steps_per_epoch
-from ps.worker.losses import Objective
 from ps.worker.spool import Chunk, spool_partition
 
 # Short legs with a snapshot after each, and a checkpoint at every epoch's end.

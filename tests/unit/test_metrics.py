@@ -5,9 +5,9 @@ import torch
 import torchmetrics
 from torchmetrics import functional as oracle
 
-from ps.worker.forward import Outcome
-from ps.worker.losses import Objective
-from ps.worker.metrics import Scores
+from ps.passes.forward import Outcome
+from ps.passes.losses import Objective
+from ps.passes.metrics import Scores
 
 
 def merged(loss, metrics, output, label):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps import Mesh
-from ps.plan.forecast import forecast
+from ps.forecast import forecast
 from ps.plan.model import Layout, Parameter
 from ps.plan.placement import choose_keepers, make_plan
 from ps.worker.batches import Batches, steps_per_epoch

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ps.errors import SettingsError
-from ps.worker.ragged import Ragged
-from ps.worker.spool import Column, Columns, count_rows, role_of
+from ps.passes.columns import Column, Columns, Ragged, count_rows, role_of
 
 Collate = Callable[[dict[str, Any], bool], Any]
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from ps import checks
 from ps.errors import DataError, SettingsError
 from ps.messages import Payload
+from ps.passes.forward import Outcome, logits
+from ps.passes.losses import Objective
 from ps.state.packing import pack, unpack
-from ps.worker.forward import Outcome, logits
-from ps.worker.losses import Objective
 
 BINARY = ("logits", "probabilities")
 

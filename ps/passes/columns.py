@@ -1,6 +1,6 @@
-"""A column whose rows differ in length: lists of numbers, strings or bytes."""
+"""Rows as named columns. In a ragged one, rows differ in length: lists, strings or bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,19 @@ class Ragged:
         offsets = _offsets(self.lengths)
         shifts = np.repeat(self.starts - offsets[:-1], self.lengths)
         return self.values[np.arange(offsets[-1]) + shifts], offsets
+
+
+Column = NDArray[Any] | Ragged  # rows come first
+# A key is a role: "features", "label" or "weight". A dot and a name follow if a role has several.
+Columns = Mapping[str, Column]
+
+
+def role_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def count_rows(columns: Columns) -> int:
+    return next(map(len, columns.values()), 0)
 
 
 def _offsets(lengths: NDArray[Any]) -> NDArray[np.int64]:

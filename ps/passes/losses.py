@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ps import checks
 from ps.errors import DataError, SettingsError
-from ps.worker.forward import Outcome, logits
+from ps.passes.forward import Outcome, logits
 
 NAMED: dict[str, Callable[..., nn.Module]] = {
     "cross_entropy": nn.CrossEntropyLoss,

@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
+from ps.optim import eager
 from ps.plan.model import Layout, Parameter, Table
-from ps.server import eager
 from ps.state.parts import Groups, Slots
 from ps.tables.layers import find_tables, is_large
 from ps.tables.remote import Remote

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ps.errors import SettingsError
-from ps.worker.feed import Batch, map_tensors
+from ps.passes.feed import Batch, map_tensors
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

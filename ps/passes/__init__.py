@@ -1,0 +1,1 @@
+"""A forward pass, in training and in scoring: columns, inputs, output, loss, metrics."""

@@ -74,7 +74,7 @@ def run_psmesh(
             driver = hosts[-1 if star else 0]
             driver.call(run, HostLauncher(rows, work.workers, driver, hosts[1:]))
         else:
-            run(ProcessLauncher(rows, work.workers))
+            run(ProcessLauncher(rows, work.workers, "cuda:0" if work.device == "cuda" else None))
     return watch
 
 

@@ -39,6 +39,10 @@ class DLRM(nn.Module):
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
         ids = ids.reshape(len(ids), -1)
+        if ids.is_floating_point():  # as a list of columns is joined
+            if self.counts.max() > 2 / torch.finfo(ids.dtype).eps or ids.frac().any():
+                raise ValueError(f"ids must be whole numbers that {ids.dtype} holds exactly")
+            ids = ids.long()
         if (wrong := (ids < 0) | (ids >= self.counts)).any():  # it would land in another field
             row, field = wrong.nonzero()[0].tolist()
             raise IndexError(

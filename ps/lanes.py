@@ -40,29 +40,33 @@ class CudaLane(Lane):
 
     def __enter__(self) -> None:
         torch.cuda.set_device(self._device)  # a new thread starts on GPU 0
+        self._outer = torch.cuda.current_stream()
         torch.cuda.set_stream(self._stream)
 
     def __exit__(self, *_: object) -> None:
-        torch.cuda.set_stream(self._models)
+        torch.cuda.set_stream(self._outer)
         self._stream.synchronize()
 
     def mark(self, used: object) -> torch.cuda.Event:
         if isinstance(used, Tensor) and used.is_cuda:
             used.record_stream(self._stream)  # or its memory could be reused while we read it
-        event: torch.cuda.Event = self._models.record_event()
+        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
         return event
 
     def to_model(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided:  # nested or sparse, which the model's thread moves
+            return tensor
         if tensor.is_cpu:
-            tensor = tensor.pin_memory().to(self._device, non_blocking=True)
-        for part in (tensor.values(), tensor.offsets()) if tensor.is_nested else (tensor,):  # type: ignore[attr-defined]
-            part.record_stream(self._models)
+            tensor = _pinned(tensor).to(self._device, non_blocking=True)
+        tensor.record_stream(self._models)
         return tensor
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu:
-            return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        return tensor if tensor.is_cpu else _pinned(tensor)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
 
 def open_lane(device: torch.device) -> Lane:

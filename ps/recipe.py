@@ -1,8 +1,10 @@
 """What to train, and how. The driver checks it once, and sends it to every node."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from ps.passes.forward import PRECISIONS, float_type
 from ps.passes.losses import Objective
 from ps.passes.metrics import name_metrics
 from ps.plan.model import Layout
-from ps.solvers.solver import Solver
+from ps.solvers.solver import Solver, Update
 from ps.stopping import Stopper
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import Remote
@@ -51,7 +53,7 @@ class Recipe:
     max_steps: int | None = None
     validate_every: int | None = None
     stopper: Stopper | None = None
-    solver: Solver | None = None  # then an epoch is one step, and `optimizer` is its rule
+    solver: Solver | None = None  # it takes the optimizer's place, and a batch is all rows
     seed: int = 0
     clip_norm: float | None = None
     precision: str = "fp32"
@@ -85,6 +87,8 @@ class Recipe:
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
         self.metrics = name_metrics(self.metrics, self.objective)
+        if self.solver:
+            self.optimizer, self.batch_size = partial(Update, self.solver), sys.maxsize
         self._hollow_tables()
         rehearsal = self._rehearse()
         self.layout, self.plateau = rehearsal.layout(), self._plateau(rehearsal)
@@ -169,6 +173,7 @@ class Recipe:
         shapes = [(name, *t.shape, str(t.dtype)) for name, t in self.model.state_dict().items()]
         rehearsal = self._rehearse()
         return {
+            **(self.solver.identity() if self.solver else {"solver": "None"}),
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
             "set of sparse tables": repr([table.name for table in self.layout.tables]),

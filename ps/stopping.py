@@ -74,7 +74,7 @@ class EarlyStopping:
 
 @dataclass(frozen=True)
 class Convergence:
-    """A solver is done when a pass changes the loss by `tolerance` times the first, or less."""
+    """A solver is done when a pass changes the loss by the share `tolerance`, or less."""
 
     tolerance: float
 
@@ -83,7 +83,10 @@ class Convergence:
 
     def stops(self, progress: Progress) -> bool:
         losses = [record["loss"] for record in progress.history]
-        return len(losses) > 1 and abs(losses[-1] - losses[-2]) <= self.tolerance * losses[0]
+        if len(losses) < 2:
+            return False
+        scale = max(losses[-1], 1e-10 * losses[0])  # an exact fit leaves only rounding error
+        return bool(abs(losses[-1] - losses[-2]) <= self.tolerance * scale)
 
     def verdict(self, progress: Progress) -> str | None:
         if self.stops(progress):

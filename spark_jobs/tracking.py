@@ -24,17 +24,21 @@ class TensorBoard:
             raise SettingsError(f"log_dir must be a path, not {log_dir!r}")
         self._log_dir = os.path.expanduser(log_dir)
         self._writer: Any = None
+        self._step = 0
 
     def __call__(self, record: Record) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         with _failing(f"TensorBoard's {self._log_dir}"):
-            if self._writer is None:
+            if self._writer is None or record["step"] <= self._step:
+                if self._writer:
+                    self._writer.close()
                 # Hides what an earlier fit logged from this step on, as this one does it again.
                 self._writer = SummaryWriter(self._log_dir, purge_step=record["step"])
             for name, value in _scalars(record).items():
                 self._writer.add_scalar(name, value, record["step"])
             self._writer.flush()
+        self._step = record["step"]
 
 
 class MLflow:
@@ -59,8 +63,15 @@ class MLflow:
         self._experiment, self._run_name, self._tracking_uri = experiment, run_name, tracking_uri
         self._run_id = run_id
         self._is_ours = False
+        self._step = 0
+        if tracking_uri:
+            with _failing("MLflow"):  # now, and not once training has begun
+                self._mlflow.MlflowClient(tracking_uri)
 
     def __call__(self, record: Record) -> None:
+        if self._is_ours and record["step"] <= self._step:  # another fit has begun
+            self._run_id, self._is_ours = None, False
+        self._step = record["step"]
         now = int(time.time() * 1000)
         metrics = [
             self._mlflow.entities.Metric(_mlflow_name(name), value, now, record["step"])

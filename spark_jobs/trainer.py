@@ -70,6 +70,10 @@ class Trainer:
             raise SettingsError(f"collate must be a function f(columns, training), not {collate!r}")
         if loss is None and label is not None:
             raise SettingsError("loss is required. If the model returns its own, set loss='model'")
+        if metrics and label is None and collate is None:
+            raise SettingsError(
+                "metrics need a label: name its column, even if features has it too"
+            )
         self._collate = collate
         self._named = select.name_columns(features, label, weight, collate is not None)
         self._callbacks, stopper = _sort_callbacks(() if callbacks is None else callbacks)
@@ -147,12 +151,12 @@ class Trainer:
         label = inputs.get("label")
         if label and label.classes is not None and recipe.objective.outputs == "values":
             raise SettingsError(f"column {str(label)!r} holds strings, but the loss needs numbers")
-        # Anywhere else, arrays that differ in length are a fault in the data.
+        if collated:
+            return select.with_ragged(frames, inputs, ("features", "label"))
         bags = any(isinstance(layer, nn.EmbeddingBag) for layer in recipe.model.modules())
-        lists = ["features"] * (collated or bags or bool(recipe.layout.tables)) + [
-            "label"
-        ] * collated
-        return select.with_ragged(frames, inputs, lists)
+        if bags or recipe.layout.tables:
+            return select.with_ragged(frames, inputs, ("features",))
+        return inputs  # here, arrays that differ in length are a fault in the data
 
     def _finish(self, fitted: Fitted, inputs: Inputs) -> saved.Trained:
         recipe = self._recipe

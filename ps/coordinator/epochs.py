@@ -177,9 +177,9 @@ class Epochs:
         if self._course.plateau and not step:
             yield from self._rounds.ask(m.Done, m.Observe(record[self._course.plateau]))
         history, stopper = (*done.history, record), self._course.stopper
-        self.progress = Progress(
-            history, step, step, stopper.best(history, done.best) if stopper else 0
-        )
+        if best := stopper.best(history, done.best) if stopper else 0:
+            record["best_step"] = history[best - 1]["step"]
+        self.progress = Progress(history, step, step, best)
 
     def _save_if_due(self, epoch_end: bool) -> Script[None]:
         ledger = self._ledger

@@ -12,7 +12,7 @@ from ps.passes.feed import map_tensors
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
 from ps.server.shards import Shards
-from ps.solvers.solver import Rule
+from ps.solvers.solver import Update
 from ps.worker.worker import Worker
 
 
@@ -29,9 +29,9 @@ class SummingWorker(Worker):
             batch = map_tensors(
                 lambda t: t.to(self._device, torch.float64), self._next_batch(batches)
             )
-            weights = sums.new_ones(batch.rows) if batch.weight is None else batch.weight
-            sums += solver.statistics(self._model, batch, weights)
-            weight += weights.sum()
+            importance = sums.new_ones(batch.rows) if batch.weight is None else batch.weight
+            sums += solver.statistics(self._model, batch, importance)
+            weight += importance.sum()
         if not sums.isfinite().all():
             raise DataError("the rows hold values that are too large to square: scale them down")
         self.tally = Tally(rows, float(sums[0]), float(weight))
@@ -42,8 +42,8 @@ class SummingWorker(Worker):
 
 class SolvingShards(Shards):
     def _make_optimizers(self, recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
-        self._rule: Rule = recipe.optimizer(model)
-        return Optimizers(model, lambda _: self._rule, None, total_steps)
+        self._update: Update = recipe.optimizer(model)
+        return Optimizers(model, lambda _: self._update, None, total_steps)
 
     def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
         return self._streams.average(parts, torch.empty_like(parts[0][0], device=self._device))
@@ -51,4 +51,4 @@ class SolvingShards(Shards):
     def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
         (mean,) = gradients.values()
         if mean.values is not None:
-            self._rule.apply(mean.values, mean.weight)
+            self._update.apply(mean.values * mean.weight)

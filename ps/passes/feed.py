@@ -26,6 +26,7 @@ class Batch(NamedTuple):
 class Feed:
     collate: Collate | None = None
     names: Mapping[str, str] = field(default_factory=dict)  # by key: the columns that it is given
+    named_classes: bool = False  # `predict` turns the label's numbers back into their names
 
     def __call__(self, columns: Columns, training: bool) -> Batch:
         label, weight = _gather(columns, "label"), _gather(columns, "weight")
@@ -34,14 +35,24 @@ class Feed:
         given = _Given((self.names[k], _listed(c)) for k, c in columns.items() if k in self.names)
         inputs = self.collate(given, training)
         if isinstance(inputs, tuple) and len(inputs) == 2:
-            inputs, label = inputs
+            inputs, label = inputs[0], self._relabel(label, inputs[1])
         if not isinstance(inputs, Tensor | np.ndarray | Mapping):
             raise SettingsError(
                 "collate must return a tensor, a mapping of forward's keywords, or (inputs, "
                 f"label), but it gave the inputs as a {type(inputs).__name__}"
             )
-        label = torch.tensor(label) if isinstance(label, list) else label
-        return Batch(_plain(inputs), _plain(label), weight, count_rows(columns))
+        return Batch(_plain(inputs), label, weight, count_rows(columns))
+
+    def _relabel(self, given: Any, made: Any) -> Any:
+        made = torch.tensor(made) if isinstance(made, list) else _plain(made)
+        if self.named_classes and isinstance(made, Tensor) and given is not None:
+            soft = made.numel() != given.numel()
+            if not soft and (made.flatten() != given).any():
+                raise SettingsError(
+                    "collate has changed the classes of a string label, so predictions would get "
+                    "the wrong names: list that column under features, and set label=None"
+                )
+        return made
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

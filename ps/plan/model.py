@@ -114,6 +114,10 @@ class Plan(Struct, frozen=True, dict=True):
         """By shard."""
         return (*(shard.owner for shard in self.shards), *self.table_owners)
 
+    def row_shard(self, index: int) -> int:
+        """Of that one of `table_owners`."""
+        return len(self.shards) + index
+
     def holds_rows(self, shard: int) -> bool:
         return shard >= len(self.shards)
 

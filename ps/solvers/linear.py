@@ -6,7 +6,7 @@ least squares the Hessian is XᵀX and the first step solves it. The next remove
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,54 +20,63 @@ from ps.solvers.solver import Memory, Solver
 _SINGULAR = 1e-13  # the least eigenvalue, once the Hessian is scaled to a diagonal of ones
 
 
+class _Totals(NamedTuple):
+    loss: float
+    importance: float
+    rows: float
+    steep: float  # the importance of rows whose loss has a slope of a half or more
+
+
 class _Newton(Solver):
     def __init__(self, names: Sequence[str], outputs: int, l2: float) -> None:
         """`names` are the features', for messages."""
         self._names = [*names, "the intercept"]
         self._l2 = l2
         width = len(self._names)
-        self._sizes = [1, 1, width * outputs, width * width]
+        self._sizes = [len(_Totals._fields), width * outputs, width * width]
         self.size = sum(self._sizes)
 
-    def settings(self) -> dict[str, Any]:
-        return {"l2": self._l2}
+    def identity(self) -> dict[str, str]:
+        return {**super().identity(), "l2": f"{self._l2:g}"}
 
     @abstractmethod
-    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each row: the loss, whether it is wrong, and the loss's slope and curvature."""
+    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row: the loss, its slope and its curvature."""
 
-    def statistics(self, model: Linear, batch: Batch, weights: Tensor) -> Tensor:
+    def statistics(self, model: Linear, batch: Batch, importance: Tensor) -> Tensor:
         rows = batch.inputs.reshape(batch.rows, -1)
-        loss, wrong, slope, curvature = self._terms(
-            model(rows), batch.label.reshape(batch.rows, -1)
-        )
+        loss, slope, curvature = self._terms(model(rows), batch.label.reshape(batch.rows, -1))
         rows = F.pad(rows, (0, 1), value=1.0)
-        gradient = rows.T @ (slope * weights[:, None])
-        rows *= (curvature * weights).sqrt_()[:, None]
+        gradient = rows.T @ (slope * importance[:, None])
+        rows *= (curvature * importance).sqrt_()[:, None]
         penalty = self._l2 / 2 * model.weight.square().sum()
-        sums = (loss + penalty) @ weights, wrong.double() @ weights, gradient, rows.T @ rows
-        return torch.cat([each.reshape(-1) for each in sums])
+        steep = (slope[:, 0].abs() >= 0.5).double()
+        totals = (
+            (loss + penalty) @ importance,
+            importance.sum(),
+            importance.sign().sum(),
+            steep @ importance,
+        )
+        return torch.cat([each.reshape(-1) for each in (*totals, gradient, rows.T @ rows)])
 
-    def update(self, model: Linear, means: Tensor, weight: float, memory: Memory) -> None:
-        loss, wrong, gradient, hessian = means.split(self._sizes)
-        width = len(self._names)
+    def update(self, model: Linear, sums: Tensor, memory: Memory) -> None:
+        scalars, gradient, hessian = sums.split(self._sizes)
+        totals, width = _Totals(*scalars.tolist()), len(self._names)
         point = torch.cat([model.weight.T, model.bias[None]])
-        if memory and loss > memory["loss"] + 1e-12 * memory["first_loss"]:  # it went too far
-            point = (point + memory["point"]) / 2
+        if memory and totals.loss > memory["loss"] + 1e-12 * memory["first_loss"]:
+            point = (point + memory["point"]) / 2  # the last step went too far
         else:
             ridge = F.pad(point.new_full((width - 1,), self._l2), (0, 1))
-            gradient = gradient.view(width, -1) + ridge[:, None] * point
-            hessian = hessian.view(width, width) + ridge.diag()
-            step = self._step(gradient, hessian, float(wrong), weight, memory)
-            memory.setdefault("first_loss", float(loss))
-            memory.update(loss=float(loss), point=point)
+            gradient = gradient.view(width, -1) / totals.importance + ridge[:, None] * point
+            hessian = hessian.view(width, width) / totals.importance + ridge.diag()
+            step = self._step(gradient, hessian, totals, memory)
+            memory.setdefault("first_loss", totals.loss)
+            memory.update(loss=totals.loss, point=point)
             point = point - step
         model.weight.copy_(point[:-1].T)
         model.bias.copy_(point[-1])
 
-    def _step(
-        self, gradient: Tensor, hessian: Tensor, wrong: float, weight: float, memory: Memory
-    ) -> Tensor:
+    def _step(self, gradient: Tensor, hessian: Tensor, totals: _Totals, memory: Memory) -> Tensor:
         scales = hessian.diagonal().clamp(min=1e-300).rsqrt()[:, None]
         values, vectors = torch.linalg.eigh(hessian * scales * scales.T)
         if values[0] < _SINGULAR:
@@ -81,42 +90,34 @@ class _Newton(Solver):
         fault = "is always 0" if len(involved) == 1 else "are linearly dependent, or nearly so"
         return DataError(
             f"the system is singular: {listed} {fault}. Drop a feature that is constant or follows "
-            f"from others, or {'raise' if self._l2 else 'set'} l2"
+            "from others, subtract the mean of one that is far from 0, or "
+            f"{'raise' if self._l2 else 'set'} l2"
         )
 
 
 class LeastSquares(_Newton):
-    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        error, ones = output - label, output.new_ones(len(output))
-        return (
-            error.square().mean(1),
-            ones,
-            error * (2 / error.shape[1]),
-            ones * (2 / error.shape[1]),
-        )
+    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        error, factor = output - label, 2 / output.shape[1]
+        return error.square().mean(1), error * factor, output.new_full((len(output),), factor)
 
 
 class Logistic(_Newton):
-    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        if (stray := (label != 0) & (label != 1)).any():
-            raise DataError(
-                f"newton takes two classes, 0 and 1, but the label holds {label[stray][0]:g}"
-            )
+    """Labels are 0 and 1."""
+
+    def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         signs = 2 * label - 1
         margin = (output * signs)[:, 0]
         miss = (-margin).sigmoid()
-        return -F.logsigmoid(margin), margin <= 0, -signs * miss[:, None], miss * (1 - miss)
+        return -F.logsigmoid(margin), -signs * miss[:, None], miss * (1 - miss)
 
-    def _step(
-        self, gradient: Tensor, hessian: Tensor, wrong: float, weight: float, memory: Memory
-    ) -> Tensor:
+    def _step(self, gradient: Tensor, hessian: Tensor, totals: _Totals, memory: Memory) -> Tensor:
         """Near an optimum, each step's gain is about the square of the last. If some rows can be
         split off, the gain only shrinks by a factor, while their logits move as far as ever."""
-        if not self._l2 and not wrong:
-            raise _separable("the classes are separable, or there is only one")
-        step = super()._step(gradient, hessian, wrong, weight, memory)
+        if not self._l2 and not totals.steep:  # no row is on the wrong side
+            raise _separable("the classes are separable")
+        step = super()._step(gradient, hessian, totals, memory)
         moments = memory.setdefault("moments", 4 * hessian)  # XᵀX / n, as the weights begin at 0
-        gain, moved = float(step.T @ gradient), float(step.T @ moments @ step) * weight
+        gain, moved = float(step.T @ gradient), float(step.T @ moments @ step) * totals.rows
         if not self._l2 and memory.get("gain", 1) / 10 < gain < 1e-8 and moved > 0.25:
             raise _separable(_IN_PART)
         memory["gain"] = gain

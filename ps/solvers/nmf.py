@@ -19,16 +19,16 @@ class Factorisation(Solver):
         self._sizes = [1, rank * rank, features * rank]
         self.size = sum(self._sizes)
 
-    def statistics(self, model: Factors, batch: Batch, weights: Tensor) -> Tensor:
+    def statistics(self, model: Factors, batch: Batch, importance: Tensor) -> Tensor:
         rows = batch.inputs.reshape(batch.rows, -1)
         found = model(rows)
-        weighted = found["logits"] * weights[:, None]
-        sums = found["loss"] @ weights, found["logits"].T @ weighted, rows.T @ weighted
+        weighted = found["logits"] * importance[:, None]
+        sums = found["loss"] @ importance, found["logits"].T @ weighted, rows.T @ weighted
         return torch.cat([each.reshape(-1) for each in sums])
 
-    def update(self, model: Factors, means: Tensor, weight: float, memory: Memory) -> None:
+    def update(self, model: Factors, sums: Tensor, memory: Memory) -> None:
         rank = len(model.components)
-        _, gram, overlaps = means.split(self._sizes)
+        _, gram, overlaps = sums.split(self._sizes)
         made = multiply(model.components.T, overlaps.view(-1, rank), gram.view(-1, rank), _ROUNDS)
         lengths = made.norm(dim=0).clamp(min=1e-100)  # the amounts can make up for any scale
         model.components.copy_((made / lengths).T.clamp(min=1e-12))

@@ -8,34 +8,34 @@ from torch import Tensor, nn
 
 from ps.passes.feed import Batch
 
-Memory = dict[str, Any]  # what a rule keeps from one pass to the next
+Memory = dict[str, Any]  # what `update` keeps from one pass to the next; empty at first
 
 
 class Solver(ABC):
     size: int  # of its statistics
 
     @abstractmethod
-    def statistics(self, model: Any, batch: Batch, weights: Tensor) -> Tensor:
-        """Weighted sums over the batch's rows, as one flat tensor. The first is of the loss."""
+    def statistics(self, model: Any, batch: Batch, importance: Tensor) -> Tensor:
+        """Sums over the rows, each by its `importance`, end to end. The first is of the loss."""
 
     @abstractmethod
-    def update(self, model: Any, means: Tensor, weight: float, memory: Memory) -> None:
-        """Change the model's parameters, given all rows' statistics, divided by their `weight`."""
+    def update(self, model: Any, sums: Tensor, memory: Memory) -> None:
+        """Change the model's parameters, given the statistics of all rows."""
 
-    def settings(self) -> dict[str, Any]:
-        """Those that a resumed run must share, beyond the model's shape."""
-        return {}
+    def identity(self) -> dict[str, str]:
+        """What a resumed run must have in common with the stored one."""
+        return {"solver": type(self).__name__}
 
 
-class Rule(torch.optim.Optimizer):
-    """A solver's update as an optimizer, whose state is stored and restored like any other's."""
+class Update(torch.optim.Optimizer):
+    """A solver's rule as an optimizer, whose state is stored and restored like any other's."""
 
     def __init__(self, solver: Solver, model: nn.Module) -> None:
-        super().__init__(model.parameters(), {"solver": type(solver).__name__, **solver.settings()})
+        super().__init__(model.parameters(), {})
         self._solver = solver
         self._model = model
 
     @torch.no_grad()
-    def apply(self, means: Tensor, weight: float) -> None:
+    def apply(self, sums: Tensor) -> None:
         memory = self.state[next(self._model.parameters())]
-        self._solver.update(self._model, means, weight, memory)
+        self._solver.update(self._model, sums, memory)

@@ -82,3 +82,9 @@ class Progress(Struct, frozen=True):
         if self.step:
             return f"epoch {self.epoch}, step {self.step}"
         return f"the end of epoch {self.epoch - 1}" if self.history else "the start"
+
+
+def returned(history: Sequence[Record]) -> Record:
+    """The record whose weights the result has."""
+    step = history[-1].get("best_step")
+    return next((r for r in history if step and r.get("step") == step), history[-1])

@@ -24,9 +24,18 @@ class _Large(nn.Module):
         like = torch.empty(0, dtype=options.pop("dtype", None), device=options.pop("device", None))
         shape = num_embeddings, embedding_dim
         super().__init__(*shape, *args, **options, sparse=True, device="meta")
-        self.weight = Remote(shape, like, Origin(0, 1, True, 0, self.padding_idx))
-        nn.init.normal_(self.weight)
+        _check_options(f"a ps.{type(self).__name__}", self)
+        if self.weight.is_meta:  # else it was given its rows
+            trained = self.weight.requires_grad
+            self.weight = Remote(shape, like, Origin(0, 1, True, 0, self.padding_idx))
+            nn.init.normal_(self.weight.requires_grad_(trained))
         self.register_forward_pre_hook(veil_nested, with_kwargs=True)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+        """Unlike torch's, it gives a table that trains."""
+        defaults = {"sparse": True} | ({} if len(args) > 1 else {"freeze": False})
+        return super().from_pretrained(*args, **defaults | options)  # type: ignore[misc]
 
     def _fill_padding_idx_with_zero(self) -> None:
         if not isinstance(self.weight, Remote) and self.padding_idx is not None:
@@ -82,10 +91,15 @@ def large_tables(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: model.get_parameter(name) for name in found if is_large(found[name])}
 
 
+def _check_options(name: str, layer: nn.Module) -> None:
+    refused = [option for option in ("max_norm", "scale_grad_by_freq") if getattr(layer, option)]
+    for option in refused + ["mode='max'"] * (getattr(layer, "mode", None) == "max"):
+        raise SettingsError(f"{option} cannot be used with a sparse table, such as {name}")
+
+
 def stand_in(name: str, layers: list[Layer]) -> Remote:
-    for option in ("max_norm", "scale_grad_by_freq"):
-        if any(getattr(layer, option) for layer in layers):
-            raise SettingsError(f"{option} cannot be used with a sparse table, such as {name}")
+    for layer in layers:
+        _check_options(name, layer)
     weight = layers[0].weight
     origin = weight.origin if isinstance(weight, Remote) else None
     remote = Remote(weight.shape, torch.empty(0, dtype=weight.dtype), origin)

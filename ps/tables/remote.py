@@ -112,7 +112,8 @@ def _drawn(origin: Origin, centre: float, spread: float, normal: bool) -> Origin
     return replace(origin, centre=centre, spread=spread, normal=normal, seed=seed)
 
 
-def _uniform(a: float = 0.0, b: float = 1.0, **_: object) -> tuple[float, float, bool]:
+def _uniform(a: float = 0.0, b: float = 1.0, **named: Any) -> tuple[float, float, bool]:
+    a, b = named.get("from", a), named.get("to", b)  # as `Tensor.uniform_` calls them
     return (a + b) / 2, (b - a) / 2, False
 
 
@@ -178,6 +179,10 @@ def _look_up(
     if nested is not None:
         options |= {"offsets": nested.offsets(), "include_last_offset": True}
         if (factors := options.get("per_sample_weights")) is not None:
+            if not isinstance(factors, _Veiled) or not nested.offsets().equal(
+                factors.nested.offsets()
+            ):
+                raise DataError(f"{weight.label} needs as many weights as ids in each row")
             options["per_sample_weights"] = factors.nested.values()
     return func(found.places.view(ids.shape), found.rows, padding_idx=found.padding, **options)
 

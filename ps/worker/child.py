@@ -1,6 +1,7 @@
 """A function that is served by a forked process, which has its own GIL and random generators."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -52,6 +53,7 @@ class Child(Generic[A, R]):
 
 def _serve(title: str, function: Callable[[A], R], pipe: Connection) -> NoReturn:
     try:
+        gc.freeze()  # to collect the parent's garbage could touch its GPU
         _disown_sockets(but=pipe.fileno())
         torch.set_num_threads(1)
         while True:

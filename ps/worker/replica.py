@@ -84,8 +84,10 @@ class Replica:
         return bool(nn.utils.get_total_norm(self._gradients()).isfinite())
 
     def _gradients(self) -> list[Tensor]:
-        tensors = [*self.parameters, *self._lookups.leaves()]
-        return [tensor.grad for tensor in tensors if tensor.grad is not None]
+        return [leaf.grad for leaf in self._leaves() if leaf.grad is not None]
+
+    def _leaves(self) -> list[Tensor]:
+        return [*self.parameters, *self._lookups.leaves()]
 
     def complete(self, loss: Tensor | None, clip_norm: float | None) -> None:
         """Run a step's last backward pass with nothing emitted, and clip the gradient."""
@@ -96,8 +98,7 @@ class Replica:
         if clip_norm is not None:
             dense = [p.grad for p in self.parameters if p.grad is not None]
             norm = nn.utils.get_total_norm([*dense, *self._lookups.summed()])
-            tensors = [*self.parameters, *self._lookups.leaves()]
-            nn.utils.clip_grads_with_norm_(tensors, clip_norm, norm)
+            nn.utils.clip_grads_with_norm_(self._leaves(), clip_norm, norm)
 
     def backward(self, loss: Tensor | None, emit: Emit) -> None:
         """Run a step's last backward pass, emitting each shard as soon as it is complete."""
@@ -112,7 +113,7 @@ class Replica:
         for shard in self._missing:
             emit(shard, *self._gradient(shard))
         for index, gradients, unused in self._lookups.by_owner():
-            emit(len(self._plan.shards) + index, gradients, unused)
+            emit(self._plan.row_shard(index), gradients, unused)
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if self._emit is None:

@@ -52,7 +52,8 @@ class Servers(Protocol):
 class Worker:
     """Lives as long as its node. `join` starts it on a generation.
 
-    This one is `sync`. Other modes change what follows the forward passes: `_finish_step`.
+    This one is `sync`. Other modes change what follows the forward passes, `_finish_step`, and
+    solvers all of `_take_step`.
     """
 
     in_lockstep = True  # then a step that overflows on one worker is skipped by all

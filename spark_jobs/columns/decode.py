@@ -97,8 +97,8 @@ class Decoder:
             if self._inputs[key].ragged:
                 shape = (len(sample or ()),)
             raise DataError(
-                f"column {name!r} holds {_fault(sample, shape, key)}. Clean the data, or train "
-                "with on_invalid='skip'"
+                f"column {name!r} holds {_fault(sample, shape, key)}. Clean or filter the rows, "
+                "or train with on_invalid='skip'"
             )
         return bad
 

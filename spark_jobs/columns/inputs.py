@@ -15,7 +15,7 @@ class Input(Struct, frozen=True):
     joined: bool  # the columns are flattened and laid side by side
     dtype: str  # "float32", "float64" or "int64"
     source: str  # Spark's name for the first column's type
-    classes: tuple[str, ...] | None = None  # what the numbers stand for, if it held strings
+    classes: tuple[str, ...] | None = None  # the values that 0, 1, ... stand for, as strings
     shape: tuple[int, ...] | None = None  # of one row; known after training
     ragged: str | None = None  # as `Ragged.kind`, if rows differ in length
 
@@ -46,4 +46,5 @@ def name_label(named: Mapping[str, str | Sequence[str]]) -> str:
 
 def make_feed(inputs: Inputs, collate: Collate | None) -> Feed:
     single = {key: each for key, each in inputs.items() if key != "weight" and not each.joined}
-    return Feed(collate, {key: each.columns[0] for key, each in single.items()})
+    named = "label" in inputs and inputs["label"].classes is not None
+    return Feed(collate, {key: each.columns[0] for key, each in single.items()}, named)

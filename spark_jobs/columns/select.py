@@ -159,9 +159,13 @@ def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
     column, kind, leaf = quoted(field.name), field.dataType, _leaf(field.dataType)
     problem = None
     if wanted.classes is not None:
-        if isinstance(kind, T.StringType):
+        if wanted.source == "string" == kind.simpleString():
             return column
-        problem = "the model was trained on strings"
+        if wanted.source != "string" and isinstance(kind, T.NumericType | T.BooleanType):
+            return column.cast("double").cast("string")
+        problem = (
+            f"the model was trained on {'strings' if wanted.source == 'string' else 'numbers'}"
+        )
     elif wanted.ragged in _ENCODED.values():
         if kind.simpleString() == wanted.source:
             return column

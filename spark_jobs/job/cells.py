@@ -19,10 +19,12 @@ _KINDS = {  # a cell is of the first that it matches, or else is "text"
     "number": NUMBER,
     "missing": _MISSING,
     "flag": r"(?i)^(true|false)$",
+    "list": r"^\[(\s*-?\d{1,18}\s*(,|(?=\])))*+\s*\]$",
     "array": r"^\[[-+\d.eE,\s]*\]$",
     "dressed": r"^['(\p{Sc}\h\u2212+-]*\d[\d.,'\u2019_\h]*([eE][-+]?\d+)?[\p{Sc}%)\h-]*$",
 }
-_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean", "array": "array<double>"}
+_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean"}
+_TYPES |= {"array": "array<double>", "list": "array<bigint>"}
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,15 @@ def _choose(kinds: dict[str, Row], name: str, path: str, is_label: bool, decimal
         return _TYPES[present.pop()]
     if present <= {"whole", "number"}:
         return "double"
+    if present == {"list", "array"}:
+        return _TYPES["array"]
     where = f"column {name!r} of {path}"
     as_text = f"If the column is text, set the option schema to '`{name}` string'"
     values = [kind for kind in (*_TYPES, "dressed") if kind in kinds]
     # A feature may be free text, of which some looks like numbers. Classes hardly do.
     texts = kinds["text"].number if "text" in kinds else 0
     if values and (is_label or sum(kinds[kind].number for kind in values) >= texts):
-        stray = next(kind for kind in ("dressed", "text", "array", "flag") if kind in kinds)
+        stray = next(kind for kind in ("dressed", "text", "array", "list", "flag") if kind in kinds)
         fix = "Correct it, or if it marks a missing value, set the option nullValue to it"
         if stray == "dressed":
             fix = "Write numbers without units or grouping"
@@ -117,6 +121,6 @@ def _choose(kinds: dict[str, Row], name: str, path: str, is_label: bool, decimal
 def _parse(cell: Column, kind: str, kinds: Collection[str]) -> Column:
     if "missing" in kinds:
         cell = F.when(~cell.rlike(_MISSING), cell)
-    if kind == _TYPES["array"]:
+    if kind.startswith("array"):
         return F.from_json(cell, kind, {"mode": "failfast"})
     return cell.cast(kind)

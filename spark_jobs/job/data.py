@@ -27,13 +27,12 @@ def describe_data(data: Mapping[str, Any]) -> tuple[list[str], Reading]:
 
 
 def read_data(
-    spark: SparkSession, tables: Tables, model: nn.Module | None
+    spark: SparkSession, tables: Tables, model: nn.Module | None, labelled: bool = True
 ) -> tuple[DataFrame, DataFrame | float | None]:
     """The arguments of `Trainer.fit`. A solver has no `model` yet."""
     data = tables["data"]
-    features, labels = (_names(data.get(role, role)) for role in ("features", "label"))
-    if tables["train"].get("solver") == "nmf":
-        labels = []
+    features = _names(data.get("features", "features"))
+    labels = _names(data.get("label", "label")) if labelled else []
     layers = model.modules() if model else ()
     # Text does not say whether 3 is a measure or an index, but the model does.
     indexes = "collate" in tables["train"] or any(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ps import MeshError, SettingsError
+from ps.state.progress import returned
 from ps.state.storage import Folder
 from spark_jobs.display import format_scores
 from spark_jobs.job.data import read_data
@@ -21,14 +22,18 @@ def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
     run_dir = tables.setdefault("train", {}).setdefault("run_dir", f"runs/{path.stem}")
     with spark_session(f"psmesh {path.name}", options) as spark:
         # Only now is what came with --py-files on the path.
-        trainer = SolverJob(tables) if "solver" in tables["train"] else make_trainer(tables)
-        model = trainer._recipe.model if isinstance(trainer, Trainer) else None
-        rows, validation = read_data(spark, tables, model)
+        trainer: Trainer | SolverJob
+        if "solver" in tables["train"]:
+            trainer = SolverJob(tables)
+            rows, validation = read_data(spark, tables, None, trainer.label is not None)
+        else:
+            trainer = make_trainer(tables)
+            rows, validation = read_data(spark, tables, trainer._recipe.model)
         try:
-            last = trainer.fit(rows, validation).history[-1]
+            history = trainer.fit(rows, validation).history
         except KeyboardInterrupt as stop:
             raise MeshError(str(stop) or "stopped by SIGINT") from None
-    print(format_scores(last))
+    print(format_scores(returned(history)))
     print(f"the model is in {Folder.at(run_dir) / 'model'}", flush=True)
 
 

@@ -1,21 +1,23 @@
 """A job whose [train] names a `solver`. Its model follows from the rows."""
 
 import dataclasses
+import math
 import statistics
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 from pyspark.sql import DataFrame
 
 from ps import DataError, SettingsError, checks
 from ps.passes.losses import OWN
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.nmf import Factorisation
-from ps.solvers.solver import Rule, Solver
+from ps.solvers.solver import Solver
 from ps.stopping import Convergence
 from spark_jobs.columns import select
-from spark_jobs.columns.inputs import Inputs
+from spark_jobs.columns.inputs import Input, Inputs
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.file import Tables
 from spark_jobs.job.settings import SOLVER_KEYS, read_settings
@@ -23,85 +25,118 @@ from spark_jobs.result import Result
 from spark_jobs.scoring.builders import Builder
 from spark_jobs.trainer import SETTINGS, Trainer
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "newton": {"l2": 0.0, "tolerance": 1e-10, "epochs": 100},
-    "least_squares": {"l2": 0.0, "tolerance": 1e-10, "epochs": 100},
-    "nmf": {"rank": None, "tolerance": 1e-5, "epochs": 1000},
-}
-_SHARED = ["solver", "seed", "device", "metrics", "callbacks", "on_invalid", "run_dir", "resume"]
+Options = dict[str, Any]
+
+_SHARED = ["solver", "seed", "device", "callbacks", "on_invalid", "run_dir", "resume"]
 _PASS_VALUES = 1 << 18  # at a time, so that a pass works in the CPU's cache
 _SAMPLED_ROWS = 25
 _MOST_FEATURES = 20_000  # whose Hessian takes 3.2 GB
+
+
+def _linear(
+    kind: type[Logistic | LeastSquares], names: list[str], outputs: int, own: Options
+) -> tuple[Solver, Builder]:
+    if len(names) > _MOST_FEATURES:
+        raise SettingsError(
+            f"this solver holds a square matrix over the features, and {len(names):,} are more "
+            f"than {_MOST_FEATURES:,}: train a [model] by gradients instead"
+        )
+    shape = {"features": len(names), "outputs": outputs}
+    return kind(names, outputs, own["l2"]), Builder("ps.solvers.models:Linear", shape)
+
+
+def _factors(names: list[str], outputs: int, own: Options) -> tuple[Solver, Builder]:
+    shape = {"features": len(names), "rank": own["rank"]}
+    return Factorisation(**shape), Builder("ps.solvers.models:Factors", shape)
+
+
+class _Kind(NamedTuple):
+    build: Callable[[list[str], int, Options], tuple[Solver, Builder]]
+    loss: str  # the model's own needs no label
+    defaults: Options  # of the settings that not all solvers share
+
+
+_LINEAR = {"l2": 0.0, "tolerance": 1e-10, "epochs": 100, "metrics": []}
+_KINDS = {
+    "newton": _Kind(partial(_linear, Logistic), "bce", _LINEAR),
+    "least_squares": _Kind(partial(_linear, LeastSquares), "mse", _LINEAR),
+    "nmf": _Kind(_factors, OWN, {"rank": None, "tolerance": 1e-4, "epochs": 1000}),
+}
+_CHECKS: dict[str, Callable[[str, Any], float]] = {
+    "l2": lambda name, value: 0.0 if value == 0 else checks.positive(name, value),
+    "rank": partial(checks.whole, least=1),
+    "tolerance": checks.positive,
+}
 
 
 class SolverJob:
     """Settings are checked when it is made, as a `Trainer`'s are."""
 
     def __init__(self, tables: Tables) -> None:
-        self._name = name = checks.one_of("solver", tables["train"]["solver"], _DEFAULTS)
-        known = [*_SHARED, *_DEFAULTS[name]]
+        name, data = (
+            checks.one_of("solver", tables["train"]["solver"], _KINDS),
+            tables.get("data", {}),
+        )
+        self._kind = kind = _KINDS[name]
+        known = [*_SHARED, *kind.defaults]
         idle = [f"[{table}]" for table in ("model", "optimizer", "scheduler") if table in tables]
         idle += [k for k in tables["train"] if k in {*SETTINGS, *SOLVER_KEYS} and k not in known]
-        if name == "nmf":
-            idle += ["metrics"] * ("metrics" in tables["train"])
-            idle += ["label"] * bool(tables.get("data", {}).get("label"))
+        idle += ["label"] * (kind.loss == OWN and bool(data.get("label")))
         if idle:
             raise SettingsError(f"solver={name!r} has no use for {idle[0]}: leave it out")
-        self._settings = settings = _DEFAULTS[name] | read_settings(tables, known, "solver")
+        self._settings = settings = kind.defaults | read_settings(tables, known, "solver")
         del settings["solver"]
-        self._tolerance = checks.positive("tolerance", settings.pop("tolerance"))
-        if name == "nmf":
-            self._rank = checks.whole("rank", settings.pop("rank"), 1)
-            settings["label"] = None
-        else:
-            self._l2 = checks.positive("l2", l2) if (l2 := settings.pop("l2")) != 0 else 0.0
+        own = {key: settings.pop(key) for key in _CHECKS if key in settings}
+        if missing := [key for key in own if own[key] is None]:
+            raise SettingsError(f"solver={name!r} needs `{missing[0]}` under [train]")
+        self._own = {key: _CHECKS[key](key, value) for key, value in own.items()}
+        self.label = settings["label"] = None if kind.loss == OWN else data.get("label", "label")
         if (settings["mesh"].mode, settings["mesh"].codec) != ("sync", "none"):
             raise SettingsError("a solver needs exact sums: leave out the mesh's mode and codec")
 
     def fit(self, rows: DataFrame, validation: DataFrame | float | None) -> Result:
-        settings = self._settings
-        names = _name_values(rows, "features", settings.get("features", "features"))
-        solver: Solver
-        if self._name == "nmf":
-            solver, loss = Factorisation(len(names), self._rank), OWN
-            model = Builder(
-                "ps.solvers.models:Factors", {"features": len(names), "rank": self._rank}
-            )
-        else:
-            outputs = len(_name_values(rows, "label", settings.get("label", "label")))
-            if self._name == "newton" and outputs > 1:
-                raise SettingsError(f"newton takes a label of one value, not {outputs}")
-            if len(names) > _MOST_FEATURES:
-                raise SettingsError(
-                    f"{self._name} holds a square matrix over the features, and {len(names):,} are "
-                    f"more than {_MOST_FEATURES:,}: train a [model] by gradients instead"
-                )
-            kind, loss = (Logistic, "bce") if self._name == "newton" else (LeastSquares, "mse")
-            solver = kind(names, outputs, self._l2)
-            model = Builder(
-                "ps.solvers.models:Linear", {"features": len(names), "outputs": outputs}
-            )
+        names = _name_values(rows, "features", self._settings.get("features", "features"))
+        outputs = 0 if self.label is None else len(_name_values(rows, "label", self.label))
+        solver, model = self._kind.build(names, outputs, self._own)
         size = max(1024, _PASS_VALUES // len(names))
-        trainer = _Solving(
-            model=model, loss=loss, batch_size=1 << 62, micro_batch_size=size, **settings
-        )
-        return trainer.using(solver, self._tolerance).fit(rows, validation)
+        settings = {"model": model, "loss": self._kind.loss, "micro_batch_size": size}
+        trainer = _Solving(solver, self._own["tolerance"], **settings, **self._settings)
+        return trainer.fit(rows, validation)
 
 
 class _Solving(Trainer):
-    def using(self, solver: Solver, tolerance: float) -> "_Solving":
+    def __init__(self, solver: Solver, tolerance: float, **settings: Any) -> None:
+        super().__init__(**settings)
         if self._recipe.stopper:
             raise SettingsError("a solver stops on its tolerance: leave out EarlyStopping")
-        rule, stopper = partial(Rule, solver), Convergence(tolerance)
-        self._recipe = dataclasses.replace(
-            self._recipe, solver=solver, optimizer=rule, stopper=stopper
-        )
-        return self
+        stopper = Convergence(tolerance)
+        self._recipe = dataclasses.replace(self._recipe, solver=solver, stopper=stopper)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:
         """Whole numbers are measures here, and never ids."""
         inputs = super()._describe(df, validation)
-        return inputs | {"features": msgspec.structs.replace(inputs["features"], dtype="float64")}
+        inputs["features"] = replace(inputs["features"], dtype="float64")
+        if self._recipe.objective.is_binary:
+            inputs["label"] = _two_classes(df, inputs["label"])
+        return inputs
+
+
+def _two_classes(rows: DataFrame, label: Input) -> Input:
+    """Any two values will do, such as libsvm's -1 and 1."""
+    if label.joined or label.source.startswith(("array", "vector")):
+        raise SettingsError(f"newton takes a label of one value a row, and {label} is not")
+    classes = label.classes
+    if classes is None:
+        selection = select.selection(rows, {"label": replace(label, classes=())})
+        with plain_spark_errors():
+            found = rows.select(selection).dropna().distinct().take(6)
+        classes = tuple(
+            sorted((row[0] for row in found if math.isfinite(float(row[0]))), key=float)
+        )
+    if len(classes) != 2:
+        shown = ", ".join(classes[:3]) + ", ..." * (len(classes) > 3) or "no value"
+        raise DataError(f"newton needs two classes, but column {str(label)!r} holds {shown}")
+    return replace(label, dtype="int64", classes=classes)
 
 
 def _name_values(rows: DataFrame, role: str, columns: object) -> list[str]:

@@ -30,6 +30,8 @@ def map_rows(
     frame: DataFrame, columns: list[Column], function: Function, schema: StructType
 ) -> Column:
     """A struct for each row, from `columns` alone. The frame's others never leave the JVM."""
+    import pandas as pd
+
     fields = zip(columns, frame.select(columns).schema, strict=True)
     row = F.struct(
         *(
@@ -39,21 +41,20 @@ def map_rows(
     )
     kind = to_arrow_type(frame.select(row).schema[0].dataType)
 
-    def on_arrow(rows: Any) -> Any:
-        return (
-            made.to_struct_array() for made in function(map(pa.RecordBatch.from_struct_array, rows))
-        )
+    def on_arrow(rows: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        given = map(pa.RecordBatch.from_struct_array, rows)
+        return (made.to_struct_array() for made in function(given))
 
-    def on_pandas(rows: Any) -> Any:
+    def on_pandas(rows: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         given = (pa.RecordBatch.from_pandas(each, pa.schema(kind), False) for each in rows)
         return (made.to_pandas() for made in function(given))
 
     udfs: Any = F
     with _our_python(frame):
         if hasattr(F, "arrow_udf"):  # from PySpark 4.1
-            udf = udfs.arrow_udf(on_arrow, schema, udfs.ArrowUDFType.SCALAR_ITER)
+            udf = udfs.arrow_udf(on_arrow, schema)
         else:
-            udf = udfs.pandas_udf(on_pandas, schema, udfs.PandasUDFType.SCALAR_ITER)
+            udf = udfs.pandas_udf(on_pandas, schema)
         made: Column = udf.asNondeterministic()(row)  # or Spark may run it again for a filter
     return made
 

@@ -50,11 +50,10 @@ def take_seat(rank: int, incarnation: int) -> Seat:
     )
 
 
-def claim_resources(turn: int | None = None) -> str | None:
+def claim_resources(turn: int) -> str | None:
     """Use as many threads as the task has cores, and return the address of its GPU.
 
-    In local mode, where Spark assigns none, tasks take the visible GPUs in turn: by partition,
-    unless `turn` is given.
+    In local mode, where Spark assigns none, tasks take the visible GPUs in turn.
     """
     context = TaskContext.get()
     assert context is not None
@@ -64,7 +63,7 @@ def claim_resources(turn: int | None = None) -> str | None:
         return gpu.addresses[0]
     if OWNS_HOST not in os.environ:
         return None
-    return gpu_in_turn(context.partitionId() if turn is None else turn)
+    return gpu_in_turn(turn)
 
 
 def _chunks(decoder: Decoder, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:

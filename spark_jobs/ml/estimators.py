@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
-from torch import Tensor, nn
+from torch import nn
 
 from ps import Mesh, SettingsError, TrainingError
 from ps.modules import build_model
-from ps.passes.forward import float_type
+from ps.passes.forward import float_type, logits
 from spark_jobs.ml import rows
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
 from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model
@@ -97,11 +97,10 @@ class TorchClassifier(_TorchEstimator, ClassifierParams, Estimator[TorchClassifi
                 f"the model failed on the first row of column {name!r}, which has shape "
                 f"{tuple(batch.shape[1:])} and type {batch.dtype}: {error!r}"
             ) from error
-        if not isinstance(output, Tensor) or output.dim() not in (1, 2):
-            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
+        if (output := logits(output, "a classifier")).dim() not in (1, 2):
             raise SettingsError(
-                f"the model gave {found} for 2 rows, but a classifier needs a tensor of shape "
-                "(rows, classes), (rows, 1) or (rows)"
+                f"the model gave shape {tuple(output.shape)} for 2 rows, but a classifier needs a "
+                "tensor of shape (rows, classes), (rows, 1) or (rows)"
             )
         return "bce" if output[0].numel() == 1 else "cross_entropy"
 

@@ -7,7 +7,7 @@ import jinja2
 from rich.filesize import decimal
 
 from ps.state.journal import Entries
-from ps.state.progress import Record
+from ps.state.progress import Record, returned
 from ps.state.storage import Folder
 from spark_jobs.report import charts
 from spark_jobs.report.diagram import draw_mesh
@@ -30,7 +30,8 @@ def write_report(folder: Folder) -> None:
     page = template.render(
         name=folder.label.rpartition("/")[2],
         folder=folder.label,
-        scores=_scores(records[-1]),
+        scores=_scores(returned(records)),
+        best=number(records[-1].get("best_step")),
         totals=_totals(records),
         score_charts=list(curves.scores()),
         speed_charts=list(curves.speeds()),
@@ -46,8 +47,8 @@ def write_report(folder: Folder) -> None:
     folder.write(FILE, page.encode(errors="replace"), durable=False)
 
 
-def _scores(last: Record) -> dict[str, str]:
-    scores = {k: number(v) for k, v in last.items() if k == "loss" or k.startswith("val_")}
+def _scores(record: Record) -> dict[str, str]:
+    scores = {k: number(v) for k, v in record.items() if k == "loss" or k.startswith("val_")}
     return {name: figure(value) for name, value in scores.items() if value is not None}
 
 

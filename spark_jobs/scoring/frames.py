@@ -70,11 +70,15 @@ def evaluate(trained: Trained, frame: DataFrame) -> dict[str, Any]:
 
 
 def _features(trained: Trained, frame: DataFrame) -> Inputs:
-    """If `collate` makes the label of some of them, those may be missing now."""
+    """Those that stand for a label may be missing now: any that `collate` gets, or `labels`."""
     features, names = of_role(trained.usage.inputs, "features"), set(map(str.lower, frame.columns))
-    if not trained.usage.collated or of_role(trained.usage.inputs, "label"):
+    if of_role(trained.usage.inputs, "label"):
         return features
-    return {k: each for k, each in features.items() if each.columns[0].lower() in names} or features
+    spare = features if trained.usage.collated else ["features.labels"]
+    absent = [
+        key for key in features if key in spare and features[key].columns[0].lower() not in names
+    ]
+    return {key: each for key, each in features.items() if key not in absent} or features
 
 
 def _scorer(trained: Trained, frame: DataFrame, inputs: Inputs) -> Scorer:
@@ -130,7 +134,8 @@ def _guess_outputs(trained: Trained, sample: Output) -> str:
 
 def _as_label(number: Column, label: Input | None) -> Column:
     if label and label.classes is not None:
-        return F.get(F.lit(list(label.classes)), number.cast("int"))
+        named = F.get(F.lit(list(label.classes)), number.cast("int"))
+        return named if label.source == "string" else named.cast("double").cast(label.source)
     return number.cast(
         label.source if label and label.shape == () and not label.ragged else "bigint"
     )

@@ -45,10 +45,12 @@ class Parcel:
             tables = trained.memos[state]
         pickled = pickle_code(replace(trained, model=model, history=[], memos={}))
         digest = hashlib.sha256(pickled).hexdigest()
-        return cls(digest, tables, context.broadcast(pickled), module_path())
+        if trained.memos.get("sent", [None])[0] != (key := (context.applicationId, digest)):
+            trained.memos["sent"] = key, context.broadcast(pickled)
+        return cls(digest, tables, trained.memos["sent"][1], module_path())
 
     def open(self) -> tuple[Trained, Forward]:
-        return _open(self, claim_resources())
+        return _open(self, claim_resources(turn=os.getpid()))  # so a process keeps to one GPU
 
 
 def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
@@ -69,8 +71,8 @@ def _open(parcel: Parcel, gpu: str | None) -> tuple[Trained, Forward]:
     if parcel.tables:
         with open(SparkFiles.get(parcel.tables), "rb") as file:
             put_tables(trained.model, map_safetensors(file))
-    else:
-        device = choose_device(trained.usage.device, gpu, rank=0)
+    elif trained.usage.device != "cpu":
+        device = choose_device("auto", gpu, rank=0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     for name, layers in find_tables(trained.model).items():

@@ -49,6 +49,16 @@ def predictions(output: Output, outputs: str, raw: bool, classes: Sized | None) 
     )
 
 
+def conform(made: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Where the width varies with the batch, a width of one is an array too."""
+    bounds = np.arange(len(made) + 1, dtype=np.int32)
+    columns = [
+        pa.ListArray.from_arrays(bounds, column) if field.type == pa.list_(column.type) else column
+        for column, field in zip(made.columns, schema, strict=True)
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema.names)
+
+
 def _has_rows(value: object, rows: int) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (rows,)
 

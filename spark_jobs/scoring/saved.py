@@ -115,7 +115,7 @@ def load(
     if model is None and CODE in found.checksums:
         code = b"".join(_checked(folder, CODE, found))
         model, stored_loss, metrics, *rest = unpickle_code(code, ())
-        collate = collate or next(iter(rest), None)
+        collate = collate or next(iter(rest), None)  # the earliest models have no entry for it
         for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
             parameter.data = weights[name]
     elif model is None and collate is None and found.collate:

@@ -15,7 +15,7 @@ from ps.state.packing import pack
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
 from spark_jobs.scoring.parcel import Parcel
-from spark_jobs.scoring.predictions import essence, predictions
+from spark_jobs.scoring.predictions import conform, essence, predictions
 from spark_jobs.scoring.saved import Trained
 
 Batches = Iterable[pa.RecordBatch]
@@ -37,7 +37,7 @@ class Scorer:
         for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
             found = [essence(o.output, o.rows) for o in self._run(trained, forward, columns)]
             parts = [predictions(each, outputs, raw, classes) for each in found]
-            made = pa.Table.from_batches(parts, schema)
+            made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
             if not valid.all():
                 made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
             yield from made.combine_chunks().to_batches()

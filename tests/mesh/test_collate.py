@@ -120,3 +120,9 @@ def test_the_next_batch_is_made_while_the_model_computes(tmp_path):
 def test_a_fault_in_collate_is_named(collate, error, message):
     with pytest.raises(error, match=message):
         train(mlp(), classes(), feed=Feed(collate, NAMES))
+
+
+def test_named_classes_may_not_be_renumbered():
+    feed = Feed(lambda c, _: (c["x"], c["y"] // 2), NAMES, named_classes=True)
+    with pytest.raises(SettingsError, match="predictions would get the wrong names"):
+        train(mlp(), classes(), feed=feed)

@@ -40,7 +40,9 @@ def is_on_gpu(layer, inputs):
 
 def on_gpu(model, rows=ROWS, workers=2, **settings):
     model.register_forward_pre_hook(is_on_gpu)
-    return train(model, rows, workers, launcher=ProcessLauncher(rows, workers, gpu="0"), **settings)
+    return train(
+        model, rows, workers, launcher=ProcessLauncher(rows, workers, gpu="cuda:0"), **settings
+    )
 
 
 def wide():
@@ -75,8 +77,27 @@ def test_every_way_of_training_learns(settings):
     assert fitted.history[-1]["val_accuracy"] > 0.8
 
 
-def test_a_killed_worker_changes_no_bit(tmp_path):
-    saboteur, job = Saboteur(tmp_path, {9: kill}), {"optimizer": adam, "epochs": 3, "pace": EAGER}
+class Recurrent(nn.Module):
+    """cuDNN moves an RNN's weights into one block."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.LSTM(4, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.cell(x.view(-1, 3, 4))[0][:, -1])
+
+
+def test_an_lstm_matches_plain_pytorch():
+    model = Recurrent()
+    expected = plain(model, ROWS, optimizer=sgd)
+    assert_close(on_gpu(model, optimizer=sgd).model, expected, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+def test_a_killed_worker_changes_no_bit(tmp_path, codec):
+    saboteur = Saboteur(tmp_path, {9: kill})
+    job = {"optimizer": adam, "epochs": 3, "pace": EAGER, "mesh": {"codec": codec}}
     fitted = on_gpu(fragile(saboteur), **job)
     assert len(saboteur.struck()) == 1 == recoveries(fitted)
     assert_same_bits(fitted.model, on_gpu(fragile(), **job).model)
@@ -93,7 +114,7 @@ def test_a_table_matches_the_cpu():
 def test_a_solver_finds_the_weights():
     rows, model = Rows(values()), Linear(12, 1)
     model.register_forward_pre_hook(is_on_gpu)
-    solver, launcher = LeastSquares("abcdefghijkl", 1, l2=0), ProcessLauncher(rows, 2, gpu="0")
+    solver, launcher = LeastSquares("abcdefghijkl", 1, l2=0), ProcessLauncher(rows, 2, gpu="cuda:0")
     weights = solve(model, solver, rows, launcher=launcher).model.weight
     assert weights[0].tolist() == pytest.approx([1, -2, *[0] * 10], abs=1e-6)
 

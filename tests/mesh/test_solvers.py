@@ -51,14 +51,16 @@ def test_least_squares_matches_scikit_learn():
     assert_coefficients(least_squares(features, labels, l2=0.1, workers=3).model, ridge)
 
 
-@pytest.mark.parametrize("rank", [4, 16])
-def test_nmf_comes_within_two_percent_of_scikit_learn(rank):
-    fitted = nmf(DIGITS, rank)
+@pytest.mark.parametrize(
+    ("rows", "rank"), [(DIGITS, 4), (DIGITS, 16), (datasets.load_wine().data, 3)]
+)
+def test_nmf_comes_within_two_percent_of_scikit_learn(rows, rank):
+    fitted = nmf(rows, rank)
     components = fitted.model.components.detach()
-    amounts = fitted.model(torch.from_numpy(DIGITS))["logits"].detach()
+    amounts = fitted.model(torch.from_numpy(rows))["logits"].detach()
     assert min(components.min(), amounts.min()) >= 0
-    peer = decomposition.NMF(rank, max_iter=5000, random_state=0).fit(DIGITS)
-    assert np.linalg.norm(DIGITS - (amounts @ components).numpy()) < 1.02 * peer.reconstruction_err_
+    peer = decomposition.NMF(rank, tol=1e-6, max_iter=50_000, random_state=0).fit(rows)
+    assert np.linalg.norm(rows - (amounts @ components).numpy()) < 1.02 * peer.reconstruction_err_
 
 
 @pytest.mark.parametrize("strike", [1, 5])
@@ -96,7 +98,7 @@ FEW, MALIGNANT = CANCER[0][:, :3], CANCER[1]
         (newton, (beside(FEW, 0 * MALIGNANT), MALIGNANT), "singular: x3 is always 0"),
         (newton, CANCER, "classes are separable"),
         (newton, (beside(FEW, np.arange(569) == 3), MALIGNANT), "separable in part"),
-        (newton, (FEW, 2 * MALIGNANT), "two classes, 0 and 1, but the label holds 2"),
+        (newton, (beside(FEW, np.arange(569) == 3), MALIGNANT, 0, np.full(569, 1e-6)), "in part"),
         (nmf, (DIGITS - 1, 3), "no negative features, but one is -1"),
     ],
 )

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from ps import SettingsError
+from ps.state.progress import returned
 from ps.stopping import EarlyStopping
 from tests.support.faults import Saboteur, adam, cosine, fragile, kill
 from tests.support.mesh import (
@@ -83,6 +84,7 @@ def test_early_stopping_returns_the_best_weights_even_through_a_kill(tmp_path, m
     assert_same_bits(run(**stopping, run_dir=tmp_path / "run").model, fitted.model)
 
     best = fitted.history[losses.index(min(losses))]["step"]
+    assert returned(fitted.history)["step"] == best
     saboteur = Saboteur(tmp_path, {best + 1: kill})
     disturbed = run(saboteur, **stopping)
     assert len(saboteur.struck()) == 1 == recoveries(disturbed)

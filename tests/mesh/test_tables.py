@@ -113,10 +113,24 @@ def test_a_large_table_takes_its_values_from_nn_init_and_has_no_memory():
     assert torch.equal(copy.deepcopy(table).double()(ids), table(ids).double())
     nn.init.xavier_uniform_(table.weight)
     assert table(ids).max().item() == pytest.approx((6e-12) ** 0.5, rel=0.01)
+    table.weight.data.uniform_(to=1e-3)
+    assert table(ids).max().item() == pytest.approx(1e-3, rel=0.01)
     nn.init.zeros_(table.weight)
     assert not table(ids).any()
     with pytest.raises(SettingsError, match="cannot be used in `sum`"):
         table.weight.sum()
+
+
+@pytest.mark.parametrize("kind", [ps.Embedding, ps.EmbeddingBag])
+def test_a_large_table_can_start_from_given_rows(kind):
+    rows, job = clicks(), {"optimizer": lambda m: SGD(m.parameters(), lr=0.1)}
+    rows["features"] = rows["features"][:, 0] if kind is ps.Embedding else rows["features"]
+    given = torch.rand(ROWS, 3)
+    fitted = train(kind.from_pretrained(given), rows, **job)
+    twin = getattr(nn, kind.__name__).from_pretrained(given, freeze=False)
+    assert_close(fitted.model, plain(twin, rows, **job))
+    with pytest.raises(SettingsError, match="mode='max' cannot be used"):
+        ps.EmbeddingBag(5, 2, mode="max")
 
 
 def test_a_model_of_tables_alone_learns_in_async():

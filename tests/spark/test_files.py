@@ -55,6 +55,13 @@ def test_variations_give_the_clean_rows(read, case):
     assert rows(read(*READABLE[case])[0]) == CLEAN
 
 
+def test_lists_in_csv_cells_stay_whole_for_a_model_that_takes_ids(read):
+    text, bag = 'x,label\n"[1, 2]",0\n[],1\n', nn.EmbeddingBag(3, 1)
+    assert read("a.csv", text, model=bag)[0].dtypes[0] == ("x", "array<bigint>")
+    assert read("b.csv", text)[0].dtypes[0] == ("x", "array<double>")
+    assert read("c.csv", text + "[0.5],1", model=bag)[0].collect()[2].x == [0.5]
+
+
 REFUSED = {
     "has 'Sales,,' above its header": ("a.csv", "Sales,,\n" + CSV),
     "'007,1.5,0', which is no header": ("a.csv", CSV[11:]),

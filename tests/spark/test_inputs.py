@@ -150,3 +150,22 @@ def test_predict_keeps_every_column_and_loads_the_model_once_a_process(spark, tm
     loads = [path.read_text() for path in tmp_path.iterdir() if path.name != str(os.getpid())]
     assert set(loads) == {"."} and len(loads) < 12
     rows.unpersist()
+
+
+class Transposed(nn.Module):
+    def forward(self, x):
+        return x.mT
+
+
+def test_a_tagger_predicts_a_list_however_short_the_batch(spark):
+    def pad(columns, training):
+        ids = nn.utils.rnn.pad_sequence(columns["ids"], batch_first=True)
+        return (ids, nn.utils.rnn.pad_sequence(columns["tags"], True)) if "tags" in columns else ids
+
+    lists = [[1, 2, 0], [2], [0, 1]] * 4
+    rows = local_frame(spark, [(ids, ids) for ids in lists], "ids array<long>, tags array<long>")
+    model = nn.Sequential(nn.Embedding(3, 3), Transposed())
+    job = JOB | {"features": "ids", "label": "tags", "collate": pad, "epochs": 40}
+    result = Trainer(model=model, loss="cross_entropy", **job).fit(rows)
+    assert result.predict(rows).first().prediction == [1, 2, 0]
+    assert result.predict(rows.where("size(ids) = 1")).first().prediction == [2]

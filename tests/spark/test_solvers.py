@@ -36,6 +36,22 @@ def test_newton_on_a_csv_file_with_named_classes(psmesh, tmp_path):
     assert scores["accuracy"] == pytest.approx(peer.score(features, names))
 
 
+def test_newton_takes_libsvms_labels_and_no_third(psmesh, tmp_path):
+    features, label = datasets.load_iris(return_X_y=True)
+    datasets.dump_svmlight_file(
+        features, 2 * (label == 1) - 1, str(tmp_path / "two.svm"), zero_based=False
+    )
+    datasets.dump_svmlight_file(features, label + 5, str(tmp_path / "three.svm"), zero_based=False)
+    write_job(tmp_path, "two.svm", "features", "solver = 'newton'")
+    said = psmesh("train", "~/job.toml", "--set", "data.train=~/three.svm", status=2)
+    assert said.endswith("needs two classes, but column 'label' holds 5.0, 6.0, 7.0")
+    psmesh("train", "~/job.toml")
+    psmesh("predict", "~/run/model", "~/two.svm", "~/out")
+    peer = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
+    expected = peer.fit(features, 2 * (label == 1) - 1).predict(features)
+    assert list(pd.read_parquet(tmp_path / "out").prediction) == list(expected)
+
+
 def test_least_squares_on_an_array_of_whole_numbers(psmesh, tmp_path):
     features, label = datasets.load_linnerud(return_X_y=True)
     table = pd.DataFrame({"x": list(features.astype(int)), "label": list(label)})
@@ -70,7 +86,7 @@ def test_nmf_predicts_each_rows_amounts(psmesh, tmp_path):
         ("train.rank=3", "no use for rank"),
         ("optimizer.lr=0.1", "no use for [optimizer]"),
         ("train.l2=-1", "l2 must be a number above 0"),
-        ("train.solver=nmf", "rank must be a whole number"),
+        ("train.solver=nmf", "needs `rank` under [train]"),
         ("mesh.codec=int8", "a solver needs exact sums"),
     ],
 )

@@ -7,15 +7,15 @@ import torch
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.models import Factors, Linear
 from ps.solvers.nmf import Factorisation
-from ps.solvers.solver import Rule
 from ps.stopping import Convergence
 from tests.support.mesh import train
 
 
 def solve(model, solver, rows, workers=2, tolerance=1e-10, **settings):
-    job = {"batch_size": 1 << 62, "micro_batch_size": 500, "epochs": 1000, "loss": "model"}
-    job |= {"optimizer": partial(Rule, solver), "stopper": Convergence(tolerance)}
-    return train(model, rows, workers, solver=solver, **job | settings)
+    job = {"micro_batch_size": 500, "epochs": 1000, "loss": "model"}
+    return train(
+        model, rows, workers, solver=solver, stopper=Convergence(tolerance), **job | settings
+    )
 
 
 def linear(kind, features, label, l2=0.0, weight=None, model=None, **settings):
@@ -32,5 +32,5 @@ def nmf(features, rank, **settings):
     torch.manual_seed(0)
     shape = features.shape[1], rank
     return solve(
-        Factors(*shape), Factorisation(*shape), {"features": features}, tolerance=1e-5, **settings
+        Factors(*shape), Factorisation(*shape), {"features": features}, tolerance=1e-4, **settings
     )

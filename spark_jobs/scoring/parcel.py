@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyspark import Broadcast, SparkContext, SparkFiles
+from pyspark import Broadcast, SparkContext, SparkFiles, TaskContext
 from torch import nn
 
 from ps.mapping import map_safetensors, stream_safetensors
@@ -50,7 +50,14 @@ class Parcel:
         return cls(digest, tables, trained.memos["sent"][1], module_path())
 
     def open(self) -> tuple[Trained, Forward]:
-        return _open(self, claim_resources(turn=os.getpid()))  # so a process keeps to one GPU
+        return _open(self, claim_resources(_turn()))
+
+
+@functools.cache  # so that a process keeps to one GPU
+def _turn() -> int:
+    context = TaskContext.get()
+    assert context is not None
+    return context.partitionId()
 
 
 def _share(tables: dict[str, nn.Parameter], context: Any) -> str:

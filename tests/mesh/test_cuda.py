@@ -70,7 +70,6 @@ def test_replicas_match_plain_pytorch(model, workers, clip_norm):
         {"mesh": {"mode": "local_sgd", "codec": "threshold", "density": 0.2}},
         {"feed": Feed(lambda columns, _: columns["x"], {"features": "x"})},
     ],
-    ids=str,
 )
 def test_every_way_of_training_learns(settings):
     fitted = on_gpu(mlp(), optimizer=adam, epochs=6, metrics=["accuracy"], **settings)

@@ -44,6 +44,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_two_executors_with_the_users_own_modules_and_py_files(project):
     for name in ("data", "config", "train"):
         (project / f"{name}.py").write_text("USERS = 1\n")
@@ -70,6 +71,7 @@ def test_too_few_slots_is_status_2_with_the_cause_last(project):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_and_the_same_job_resumes(project):
     job = ["psmesh", "train", "job.toml", "--set", "train.epochs=60", "--", "--master", "local[2]"]
     with running(*job, cwd=project) as first:
@@ -84,6 +86,7 @@ def test_ctrl_c_checkpoints_and_the_same_job_resumes(project):
     assert len(load(project / "runs/job/model").history) == 60
 
 
+@pytest.mark.slow
 def test_sigterm_to_spark_submit_leaves_no_process(project):
     job = [SCRIPT, "job.toml", "--set", "train.epochs=100000"]
     with running("spark-submit", "--master", "local[2]", *job, cwd=project) as command:
@@ -93,6 +96,7 @@ def test_sigterm_to_spark_submit_leaves_no_process(project):
         command.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_server_asks_for_no_gpu(project):
     """One executor with two cores and one GPU can run both nodes only if the server takes none."""
     script = project / "find-gpus"

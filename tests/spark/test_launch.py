@@ -138,7 +138,8 @@ def test_twenty_fits_leave_nothing_behind(spark, tmp_path, monkeypatch):
     def holdings():
         """The most that a Python process has: ours, and then any of Spark's workers."""
         ours = psutil.Process()
-        workers = [p for p in ours.children(recursive=True) if "pyspark.daemon" in p.cmdline()]
+        children = [(p, p.as_dict(["cmdline"])["cmdline"] or ()) for p in ours.children(True)]
+        workers = [process for process, words in children if "pyspark.daemon" in words]
         busiest = max(p.num_fds() for p in workers), max(p.num_threads() for p in workers)
         return ours.num_fds(), threading.active_count(), *busiest
 

@@ -33,7 +33,7 @@ STEP_LR = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(OTHER.parameters()), 1
         ({"metrics": "accuracy"}, "metrics must be a list"),
         ({"metrics": ["acuracy"]}, "did you mean 'accuracy'"),
         ({"callbacks": print}, "callbacks must be a list"),
-        ({"features": []}, "features must be a column's name, or a list"),
+        ({"features": []}, "features must be a column's name, a list of names or a dict"),
         ({"weight": "w", "loss": nn.MSELoss()}, "weight needs a loss for each row"),
         ({"model": "mlp"}, "model must be an nn.Module"),
         ({"model": nn.LazyLinear(3)}, "lazy layers"),

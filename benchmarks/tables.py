@@ -82,12 +82,12 @@ def growth(rounds: int) -> None:
 
 def peers(rounds: int) -> None:
     for rows_each, megabits in ((128, None), (512, None), (512, 1000)):
-        steps = 50_000 // rows_each * (2 if megabits else 4)
+        steps = 60_000 // rows_each
         work = partial(clicks, 1_000_000, rows_each=rows_each, megabits=megabits)
         sides = {
             "psmesh": partial(psmesh, work(steps, table=ps.Embedding), Pace()),
             "DDP, dense gradients": partial(
-                run_peer, work(2 if megabits else 12, sparse=False), ddp
+                run_peer, work(2 if megabits else 8, sparse=False), ddp
             ),
             "DDP, sparse gradients": partial(run_peer, work(steps), ddp),
         }

@@ -57,7 +57,7 @@ class _Newton(Solver):
             importance.sign().sum(),
             steep @ importance,
         )
-        return torch.cat([each.reshape(-1) for each in (*totals, gradient, rows.T @ rows)])
+        return torch.cat([each.reshape(-1) for each in (*totals, gradient, _gram(rows))])
 
     def update(self, model: Linear, sums: Tensor, memory: Memory) -> None:
         scalars, gradient, hessian = sums.split(self._sizes)
@@ -129,6 +129,14 @@ class Logistic(_Newton):
 
 
 _IN_PART = "the classes are separable in part, as when a feature's value occurs in one class alone"
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """NumPy sees that the product is symmetric, and does half of the work."""
+    if not rows.is_cpu:
+        return rows.T @ rows
+    values = rows.numpy()
+    return torch.from_numpy(values.T @ values)
 
 
 def _separable(finding: str) -> DataError:

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 
 import torch
 from pyspark.sql import functions as F
@@ -53,15 +54,13 @@ def order(rounds: int) -> None:
 
 
 def _huge(rows) -> str:
-    model = torch.nn.Linear(784, 700_000, bias=False)
+    model = partial(torch.nn.Linear, 784, 690_000, bias=False)
     job = {"optimizer": lambda m: torch.optim.SGD(m.parameters(), lr=0.1), "batch_size": 8}
     with tempfile.TemporaryDirectory() as folder:
         result = _fit(rows.limit(16), model=model, mesh=Mesh(workers=1), run_dir=folder, **job)
         whole = torch.equal(load(f"{folder}/model").model.weight, result.model.weight)
-    moved = not torch.equal(model.weight, result.model.weight)
-    return (
-        f"  {model.weight.nbytes / 2**30:.2f} GiB: trained {moved}, saved and loaded whole {whole}"
-    )
+    size, moved = result.model.weight.nbytes / 2**30, result.model.weight.max().item() > 784**-0.5
+    return f"  {size:.2f} GiB: trained {moved}, saved and loaded whole {whole}"
 
 
 def tensor(rounds: int) -> None:

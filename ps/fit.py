@@ -87,9 +87,9 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
     if course.stopper and (verdict := course.stopper.verdict(end)):
         log.warning("%s", verdict)
     model = recipe.model
-    with torch.no_grad():
-        for name, weights in stored.state.weights.items():
-            model.get_parameter(name).copy_(weights)
+    for name, weights in stored.state.weights.items():
+        parameter = model.get_parameter(name)
+        parameter.data = torch.empty_like(parameter.data).copy_(weights)
     tables = enumerate(recipe.layout.tables)
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     load_buffers(model, stored.state.workers[0]["buffers"], torch.device("cpu"))

@@ -59,7 +59,7 @@ def spill(
 
 
 def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
-    """The safetensors library would hold the whole file in memory."""
+    """The safetensors library would hold the whole file in memory, up to three times."""
     names = {dtype: name for name, dtype in _TYPES.items()}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # for alignment
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -78,16 +78,19 @@ def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
 
 def map_safetensors(file: IO[bytes]) -> dict[str, Tensor]:
     """Of a file that is known to be whole. Writing to the tensors leaves it as it is."""
-    mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    start = _LENGTH.size + _LENGTH.unpack_from(mapping)[0]
-    header = json.loads(mapping[_LENGTH.size : start])
+    return view_safetensors(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE))
+
+
+def view_safetensors(data: mmap.mmap | bytearray) -> dict[str, Tensor]:
+    start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    header = json.loads(data[_LENGTH.size : start])
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         dtype, shape = _TYPES[entry["dtype"]], entry["shape"]
         offset, count = start + entry["data_offsets"][0], math.prod(shape)
         tensors[name] = (
-            torch.frombuffer(mapping, dtype=dtype, count=count, offset=offset).view(shape)
+            torch.frombuffer(data, dtype=dtype, count=count, offset=offset).view(shape)
             if count
             else torch.empty(shape, dtype=dtype)
         )

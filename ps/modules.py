@@ -35,7 +35,7 @@ def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Mod
     _check(original)
     large = large_tables(original)
     try:
-        built = copy.deepcopy(original, _twins(large.values()))
+        built = copy_but(original, large.values())
     except Exception as error:
         raise SettingsError(
             f"the model cannot be copied: {error}. If it uses torch.nn.utils.weight_norm or prune, "
@@ -62,6 +62,11 @@ def skeleton(model: nn.Module) -> nn.Module:
     """A copy of `model` whose parameters are new objects over the same memory."""
     memo = {id(buffer): buffer for buffer in model.buffers()}
     return copy.deepcopy(model, memo | _twins(model.parameters()))
+
+
+def copy_but(model: nn.Module, shared: Iterable[nn.Parameter]) -> nn.Module:
+    """A copy, in which only the `shared` parameters have the original's memory."""
+    return copy.deepcopy(model, _twins(shared))
 
 
 def _twins(parameters: Iterable[nn.Parameter]) -> dict[int, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ps import checks
 from ps.errors import SettingsError
 from ps.mesh import Mesh, lead, resolved
-from ps.modules import skeleton
+from ps.modules import copy_but, skeleton
 from ps.optim.optimizers import Optimizers
 from ps.passes.feed import Feed
 from ps.passes.forward import PRECISIONS, float_type
@@ -113,9 +113,10 @@ class Recipe:
         return twin
 
     def copy(self) -> "Recipe":
-        """With a model of its own, for one fit to put its result in."""
+        """With a model of its own, for one fit to put its result in. Trained weights are shared."""
         twin = self.fed(self.feed)
-        twin.model = copy.deepcopy(self.model)
+        trained = [self.model.get_parameter(p.name) for p in self.layout.parameters]
+        twin.model = copy_but(self.model, trained)
         return twin
 
     def _hollow_tables(self) -> None:

@@ -47,3 +47,34 @@ def test_the_checkpoint_resumes(spark, tmp_path):
     resumed = stored_job(epochs=2, run_dir=tmp_path / "run", callbacks=[heard.append]).fit(rows)
     assert [record["epoch"] for record in heard] == [2]
     assert_close(resumed.model, stored_job(epochs=2).fit(rows).model, tolerance=1e-4)
+
+
+def table_job(**settings):
+    return Trainer(
+        model=Builder(
+            "ps_models:MatrixFactorisation",
+            {"users": 5, "items": 7, "rank": 2, "table": "ps:Embedding"},
+        ),
+        loss="mse",
+        features={"user": "user", "item": "item"},
+        batch_size=10,
+        mesh=Mesh(workers=2),
+        **settings,
+    )
+
+
+def ratings(spark):
+    return spark.range(35).selectExpr("id % 5 user", "id % 7 item", "id % 3 / 2 label")
+
+
+def test_a_checkpoint_and_a_model_with_tables(spark, tmp_path):
+    stored, rows = STORED.with_name("format-1-tables"), ratings(spark)
+    shutil.copytree(stored, tmp_path / "run")
+    result = load(stored / "model")
+    assert result.evaluate(rows)["loss"] == pytest.approx(result.history[0]["val_loss"])
+    heard = []
+    resumed = table_job(epochs=2, run_dir=tmp_path / "run", callbacks=[heard.append]).fit(
+        rows, rows
+    )
+    assert [record["epoch"] for record in heard] == [2]
+    assert_close(resumed.model, table_job(epochs=2).fit(rows).model)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ps import SettingsError
+from ps.coordinator.world import Pace
 from ps.processes import ProcessLauncher
 from ps.worker.batches import Batches
 from ps.worker.spool import spool_partition
@@ -64,7 +65,8 @@ def test_the_staleness_bound_is_reached_and_never_passed(tmp_path, mesh):
     layer = Saboteur(tmp_path, {25: stall})
     layer.register_forward_pre_hook(note_step)
     mesh = {"mode": "stale", **mesh}
-    (record,) = train(fragile(layer), classes(1000), 3, batch_size=25, mesh=mesh).history
+    pace = Pace(leg=1e9)  # or on a slow machine, all might meet just after the stall
+    (record,) = train(fragile(layer), classes(1000), 3, batch_size=25, mesh=mesh, pace=pace).history
     ahead = int((tmp_path / "furthest").read_text()) - 25
     if mesh["mode"] == "async":
         assert record["staleness_max"] >= ahead > 4

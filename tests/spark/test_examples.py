@@ -24,7 +24,7 @@ def scores(folder, name, *arguments):
     [
         ("tabular_pipeline.py", "--rows", 10_000, "--epochs", 15),
         ("images.py", 6000, 5),
-        ("text.py", 640, 48),
+        ("text.py", 1440, 48),
     ],
     ids=lambda example: example[0],
 )

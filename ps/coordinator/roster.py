@@ -37,7 +37,6 @@ class Roster:
             self._world.drop(place.member)
         self._incarnation += 1
         self.workers = workers
-        self._waiting_since = self._world.now()
         self.places = [
             Place(Member(rank, self._incarnation), role)
             for rank, role in enumerate(["worker"] * workers + ["server"] * self._servers)
@@ -45,6 +44,7 @@ class Roster:
         self.absent = set(range(len(self.places)))
         self.loading = set(self.absent)
         self._world.launch(workers, self._incarnation)
+        self._waiting_since = self._world.now()  # a launcher's own start is no wait for a slot
 
     def replace(self, rank: int) -> None:
         old = self.places[rank]

@@ -199,13 +199,22 @@ def test_past_max_failures_it_stops_and_says_how_to_resume(tmp_path):
 
 
 class NoSpare(ProcessLauncher):
+    """`start_timeout` runs only while a slot is missing, however slowly processes start."""
+
+    def launch(self, *arguments):
+        self.is_short = False
+        super().launch(*arguments)
+
     def replace(self, member):
-        pass
+        self.is_short = True
+
+    def is_preparing(self):
+        return not self.is_short
 
 
 def test_with_no_slot_it_goes_on_with_fewer_workers(tmp_path, caplog):
     layer = Saboteur(tmp_path, {24: kill}, delay=0.01)
-    mesh = {"min_workers": 2, "start_timeout": 2}
+    mesh = {"min_workers": 2, "start_timeout": 0.5}
     fitted = run(layer, launcher=NoSpare(ROWS, 3), mesh=mesh)
     assert "going on with workers=2" in caplog.text
     assert "from the checkpoint at the end of epoch" in caplog.text
@@ -216,9 +225,9 @@ def test_with_no_slot_it_goes_on_with_fewer_workers(tmp_path, caplog):
 
 
 def test_below_min_workers_it_stops(tmp_path):
-    layer = Saboteur(tmp_path, {24: kill}, delay=0.01)
+    layer, mesh = Saboteur(tmp_path, {24: kill}, delay=0.01), {"start_timeout": 0.5}
     with pytest.raises(ClusterError, match=r"3 task slots are needed.* only 2.*To resume"):
-        run(layer, launcher=NoSpare(ROWS, 3), mesh={"start_timeout": 2}, run_dir=tmp_path / "run")
+        run(layer, launcher=NoSpare(ROWS, 3), mesh=mesh, run_dir=tmp_path / "run")
 
 
 def test_a_source_that_gives_other_rows_relaunches_every_node(tmp_path, caplog):

@@ -22,6 +22,19 @@ def test_a_seed_replays():
     assert logs[0] == logs[1]
 
 
+def test_a_launcher_that_is_slow_to_start_is_not_short_of_slots():
+    class Slow(Cluster):
+        def launch(self, workers, incarnation):
+            self.clock.now += 60
+            self.note("slow launch", incarnation)
+            super().launch(workers, incarnation)
+
+    course = Course(Mesh(workers=2, start_timeout=10), 2, layout(5), batch_size=8, epochs=1)
+    cluster = Slow(0, course, rows=20)
+    cluster.run()
+    assert cluster.fired["slow launch"] == 1
+
+
 def test_it_would_notice_a_survivor_that_does_not_rewind(monkeypatch):
     def restore(self, order, part, real=Node.restore):
         ahead = getattr(self, "sums", None)

@@ -13,7 +13,7 @@ import ps
 from ps import DataError, Mesh
 from spark_jobs import Trainer, load
 from tests.support.mesh import assert_close, assert_same_bits
-from tests.support.spark import local_frame, write_parquet
+from tests.support.spark import LOCAL_CLUSTER, ROOT, local_frame, run, write_parquet
 
 pytestmark = pytest.mark.spark
 
@@ -21,6 +21,7 @@ DICE = np.random.default_rng(0)
 LISTS = [DICE.integers(0, 30, length).tolist() for length in DICE.integers(0, 6, 80)]
 FACTORS = [[(i % 4 + 1) / 4 for i in ids] for ids in LISTS]
 LABELS = [sum(ids) % 3 for ids in LISTS]
+TAGS = {"ids": "tags", "factors": "strength"}
 
 
 class Tags(nn.Module):
@@ -38,20 +39,23 @@ class Tags(nn.Module):
         return self.head(self.bag(ids, offsets, factors))
 
 
+def tagged(spark):
+    schema = "tags array<int>, strength array<double>, label long"
+    return local_frame(spark, list(zip(LISTS, FACTORS, LABELS, strict=True)), schema)
+
+
 def descend(model):
     return torch.optim.SGD(model.parameters(), lr=0.5)
 
 
 @pytest.mark.parametrize("bag", [nn.EmbeddingBag, ps.EmbeddingBag])
 def test_ragged_ids_with_weights_train_save_and_score(spark, tmp_path, bag):
-    schema = "tags array<int>, strength array<double>, label long"
-    rows = local_frame(spark, list(zip(LISTS, FACTORS, LABELS, strict=True)), schema)
-    model, expected = Tags(bag), Tags()
+    rows, model, expected = tagged(spark), Tags(bag), Tags()
     result = Trainer(
         model=model,
         loss="cross_entropy",
         optimizer=descend,
-        features={"ids": "tags", "factors": "strength"},
+        features=TAGS,
         epochs=3,
         run_dir=tmp_path,
         mesh=Mesh(workers=2),
@@ -73,6 +77,27 @@ def test_ragged_ids_with_weights_train_save_and_score(spark, tmp_path, bag):
     stray = rows.withColumn("tags", F.transform("tags", lambda tag: tag * 0 + 30))
     with pytest.raises(DataError, match=r"id 30 is out of range for the table bag\.weight"):
         result.evaluate(stray)
+
+
+ON_EXECUTORS = """
+import torch
+from pyspark.sql import SparkSession
+from tests.spark.test_tables import *
+
+spark = SparkSession.builder.getOrCreate()
+rows = tagged(spark)
+result = Trainer(model=Tags(ps.EmbeddingBag), loss="cross_entropy", features=TAGS).fit(rows)
+found = torch.tensor([row.probability for row in result.predict(rows).collect()])
+torch.testing.assert_close(found, result.model.on_all_rows().softmax(1))
+print("files sent:", len(spark.sparkContext.listFiles))
+"""
+
+
+@pytest.mark.slow
+def test_executors_fetch_a_large_table_to_score(tmp_path):
+    (tmp_path / "job.py").write_text(ON_EXECUTORS)
+    job = run("spark-submit", "--master", LOCAL_CLUSTER, "job.py", cwd=tmp_path, path=[ROOT])
+    assert "files sent: 1" in job.output
 
 
 JOB = """

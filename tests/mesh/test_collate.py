@@ -67,6 +67,25 @@ def test_every_form_trains_as_plain_pytorch(loss, collate):
     assert_close(fitted.model.net, plain(mlp(), classes(), **job))
 
 
+def test_a_loss_over_tokens_counts_by_the_tokens_that_collate_reports():
+    def masked(columns):
+        return columns["y"].where(columns["x"][:, 5] > -0.5, -100)
+
+    def collate(columns, training):
+        labels = masked(columns)
+        return {"x": columns["x"], "labels": labels}, (labels != -100).sum()
+
+    def by_tokens(output, tokens):
+        return output["loss"] * tokens, tokens
+
+    def whole(output, batch):
+        return F.cross_entropy(output, masked({"x": batch["features"], "y": batch["label"]}))
+
+    job, feed = {"optimizer": sgd, "epochs": 2}, Feed(collate, NAMES)
+    fitted = train(Scorer(), classes(), loss=by_tokens, feed=feed, micro_batch_size=2, **job)
+    assert_close(fitted.model.net, plain(mlp(), classes(), loss=whole, **job))
+
+
 def test_augmentation_is_replayed_bit_for_bit(tmp_path):
     def run(layer=None, collate=jitter):
         rows, feed = Rows(classes(), validation=classes(50, seed=1)), Feed(collate, NAMES)

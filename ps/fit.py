@@ -11,7 +11,7 @@ from ps.coordinator.launcher import Launcher
 from ps.coordinator.world import Course, Pace
 from ps.errors import SettingsError, StorageError
 from ps.mapping import spill
-from ps.passes.metrics import higher_is_better, name_metrics
+from ps.passes.metrics import higher_is_better
 from ps.plan.model import Table
 from ps.recipe import Recipe
 from ps.state.progress import Progress, Record
@@ -121,8 +121,7 @@ def _stopper(recipe: Recipe, validates: bool) -> Stopper | None:
         return stopper
     if str(stopper.monitor).startswith("val_") and not validates:
         raise SettingsError(f"EarlyStopping watches {stopper.monitor}, which needs validation")
-    metrics = name_metrics(recipe.metrics, recipe.objective).items()
-    scores = {f"val_{name}": higher_is_better(metric) for name, metric in metrics}
+    scores = {f"val_{name}": higher_is_better(metric) for name, metric in recipe.metrics.items()}
     return stopper.among({"loss": False, "val_loss": False, **scores})
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,7 +19,6 @@ from ps.optim.optimizers import Optimizers
 from ps.passes.feed import Feed
 from ps.passes.forward import PRECISIONS, float_type
 from ps.passes.losses import Objective
-from ps.passes.metrics import name_metrics
 from ps.plan.model import Layout
 from ps.solvers.solver import Solver, Update
 from ps.stopping import Stopper
@@ -58,7 +57,7 @@ class Recipe:
     clip_norm: float | None = None
     precision: str = "fp32"
     device: str = "auto"
-    metrics: Sequence[Any] | Mapping[str, Any] = ()
+    metrics: dict[str, Any] = field(default_factory=dict)  # as `name_metrics` gives them
     mesh: Mesh = field(default_factory=Mesh)
     layout: Layout = field(init=False)
     plateau: str | None = field(init=False)  # the score that a plateau scheduler watches
@@ -86,7 +85,6 @@ class Recipe:
             )
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
-        self.metrics = name_metrics(self.metrics, self.objective)
         if self.solver:
             self.optimizer, self.batch_size = partial(Update, self.solver), sys.maxsize
         self._hollow_tables()

@@ -82,11 +82,12 @@ class Trainer:
         self._run_dir = run_dir
         self._resume = resume
         self._builder = Builder.of(model)
+        objective = Objective(
+            OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
+        )
         self._recipe = Recipe(
             model=build_model(model, seed),
-            objective=Objective(
-                OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
-            ),
+            objective=objective,
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,
             batch_size=batch_size,
@@ -99,7 +100,7 @@ class Trainer:
             clip_norm=clip_norm,
             precision=precision,
             device=device,
-            metrics=() if metrics is None else metrics,
+            metrics=name_metrics(() if metrics is None else metrics, objective),
             mesh=Mesh() if mesh is None else mesh,
         )
 
@@ -173,7 +174,7 @@ class Trainer:
             model=fitted.model,
             usage=usage,
             objective=recipe.objective,
-            metrics=name_metrics(recipe.metrics, recipe.objective),
+            metrics=recipe.metrics,
             builder=self._builder,
             history=fitted.history,
             collate=self._collate,

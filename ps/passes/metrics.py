@@ -205,13 +205,13 @@ def _plain(value: Any) -> Any:
 
 
 class Scores:
-    def __init__(self, objective: Objective, metrics: Sequence[Any] | Mapping[str, Any]) -> None:
+    def __init__(self, objective: Objective, metrics: Mapping[str, Any]) -> None:
         self._objective = objective
         self._rows = 0
         self._loss = self._weight = 0.0
         self._metrics: dict[str, _Gatherer] = {
             name: (_Named if isinstance(metric, str) else _TorchMetric)(metric, objective)
-            for name, metric in name_metrics(metrics, objective).items()
+            for name, metric in metrics.items()
         }
 
     def add(self, outcome: Outcome) -> None:

@@ -11,6 +11,7 @@ from ps import Mesh
 from ps.coordinator.world import Pace
 from ps.fit import fit
 from ps.passes.losses import Objective
+from ps.passes.metrics import name_metrics
 from ps.processes import ProcessLauncher
 from ps.recipe import Recipe
 from ps.state.run import open_run
@@ -82,6 +83,7 @@ def train(
     workers=2,
     *,
     loss="cross_entropy",
+    metrics=(),
     batch_size=32,
     mesh=None,
     launcher=None,
@@ -92,9 +94,11 @@ def train(
     **settings,
 ):
     rows = rows if isinstance(rows, Rows) else Rows(rows)
+    objective = Objective(loss, weighted="weight" in rows.columns)
     recipe = Recipe(
         model=model,
-        objective=Objective(loss, weighted="weight" in rows.columns),
+        objective=objective,
+        metrics=name_metrics(metrics, objective),
         batch_size=batch_size,
         mesh=Mesh(workers=workers, **(mesh or {})),
         **settings,

@@ -7,11 +7,11 @@ from torchmetrics import functional as oracle
 
 from ps.passes.forward import Outcome
 from ps.passes.losses import Objective
-from ps.passes.metrics import Scores
+from ps.passes.metrics import Scores, name_metrics
 
 
 def merged(loss, metrics, output, label):
-    parts = []
+    parts, metrics = [], name_metrics(metrics, Objective(loss))
     for rows in torch.arange(len(label)).split([50, 0, 1, 149]):
         scores = Scores(Objective(loss), metrics)
         for batch in rows.split(16) if len(rows) else ():

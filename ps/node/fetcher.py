@@ -9,6 +9,7 @@ from torch import Tensor
 from ps.messages import Fetch, Fetched, Payload
 from ps.net.frames import frame
 from ps.node.peers import Peers
+from ps.passes.forward import outside_forward
 from ps.tables.rows import Ids, from_payload
 from ps.tables.store import Store
 from ps.tensors import raw
@@ -36,7 +37,8 @@ class Fetcher:
         for owner in asked:
             self.bytes_sent += self._peers.send(owner, Fetch(table), wanted[owner].data.cast("B"))
         own = self._store.weights(table, wanted[self._rank]) if self._rank in wanted else None
-        self._wait(lambda: len(answers) == len(asked))
+        with outside_forward():
+            self._wait(lambda: len(answers) == len(asked))
         self.bytes_sent += sum(_HEADER + len(answer) for answer in answers.values())
         found = plan.layout.tables[table]
         return torch.cat(

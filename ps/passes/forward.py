@@ -69,6 +69,13 @@ class Forward:
 
 
 @contextmanager
+def outside_forward() -> Iterator[None]:
+    """For a wait in mid-pass: the server works on this thread, and must not feel its autocast."""
+    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+        yield
+
+
+@contextmanager
 def _spare_batch_norm(model: nn.Module) -> Iterator[None]:
     """One value a channel has no variance, so such a layer uses its running statistics."""
 

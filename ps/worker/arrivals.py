@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ps.passes.forward import outside_forward
+
 T = TypeVar("T")
 
 
@@ -87,8 +89,7 @@ class Arrivals(TorchFunctionMode):
 
     def _wait_for(self, shards: Iterable[int]) -> None:
         if wanted := self._missing.intersection(shards):
-            # The server works on this thread meanwhile, outside whatever the model has switched on.
-            with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+            with outside_forward():
                 while not wanted.isdisjoint(self._missing):
                     self._missing.discard(next(self._incoming))
 

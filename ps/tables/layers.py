@@ -42,14 +42,22 @@ class _Large(nn.Module):
             self.weight.data[self.padding_idx] = 0
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes the given tensor as it is, since that may be mapped from a file."""
+        """Takes the given tensor's memory, which may be a file's. The weight stays one object, as
+        other layers may be tied to it."""
         given = state.get(f"{prefix}weight")
         if given is None or given.shape != self.weight.shape:
             super()._load_from_state_dict(state, prefix, *rest)
         elif isinstance(given, Remote):
-            self.weight = given.__deepcopy__({})
+            _swap(self.weight, given.__deepcopy__({}))
+        elif isinstance(self.weight, Remote):
+            _swap(self.weight, nn.Parameter(given.detach().to(self.weight.dtype)))
         else:
-            self.weight = nn.Parameter(given.detach().to(self.weight.dtype))
+            self.weight.data = given.detach().to(self.weight.dtype)
+
+
+def _swap(weight: Tensor, other: Tensor) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        torch.utils.swap_tensors(weight, other)
 
 
 class Embedding(_Large, nn.Embedding):

@@ -62,9 +62,12 @@ class RowOptimizer(NamedTuple):
             )
         for option in ("momentum", "weight_decay"):
             if group.get(option):
+                cycled = option == "momentum" and "max_momentum" in group  # the scheduler set it
+                fix = f"put the table in a parameter group with {option}=0"
                 raise SettingsError(
-                    f"{option} would move every row of the table {name} in each step: put the "
-                    f"table in a parameter group with {option}=0, or set sparse=False"
+                    f"{option} would move every row of the table {name} in each step: "
+                    f"{'give the scheduler cycle_momentum=False' if cycled else fix}, or set "
+                    "sparse=False"
                 )
         return cls(RULES[kind], group)
 

@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, AdamW, SparseAdam
+from torch.optim.lr_scheduler import OneCycleLR
 
 import ps
 from ps import DataError, SettingsError, StorageError
 from ps.coordinator.world import Pace
+from ps.net.network import Network
 from ps.tables import blocks
 from tests.support.faults import Saboteur, cosine, kill
 from tests.support.mesh import EAGER, Rows, assert_close, assert_same_bits, plain, recoveries, train
@@ -179,6 +181,34 @@ def test_steps_and_snapshots_cost_the_rows_that_they_touch():
     assert 0 < large["snapshot_bytes"] < 100_000
 
 
+def test_a_fetch_serves_the_sockets_outside_the_models_autocast(tmp_path):
+    """In `stale`, the push that arrives meanwhile runs the optimizer there."""
+
+    def watch():
+        def serve_until(network, ready, real=Network.serve_until):
+            assert not torch.is_autocast_enabled("cpu")
+            real(network, ready)
+
+        Network.serve_until = serve_until
+
+    layer = Saboteur(tmp_path, {1: watch})
+    train(Clicks(layer=layer), clicks(), precision="bf16", mesh={"mode": "stale"})
+    assert layer.struck()
+
+
+def test_loading_keeps_large_tables_tied():
+    model = nn.ModuleList([ps.Embedding(5, 2), ps.EmbeddingBag(5, 2)])
+    model[1].weight = model[0].weight
+    unborn = copy.deepcopy(model).state_dict()
+    for rows in torch.ones(5, 2), torch.rand(5, 2):
+        model.load_state_dict({"0.weight": rows, "1.weight": rows})
+        assert model[1].weight is model[0].weight
+        assert model[0].weight.data_ptr() == rows.data_ptr()
+    model.load_state_dict(unborn)
+    assert model[1].weight is model[0].weight
+    assert model[0](torch.arange(5)).equal(F.embedding(torch.arange(5), unborn["0.weight"]))
+
+
 def test_an_id_out_of_range_names_the_table_and_the_value():
     rows = clicks()
     rows["features"][7, 5] = 77
@@ -201,6 +231,10 @@ def test_reading_a_table_whole_is_refused():
         ({"optimizer": lambda m: AdamW(m.parameters())}, "which AdamW cannot update"),
         ({"optimizer": lambda m: SparseAdam(m.parameters())}, "head.0.weight is none"),
         ({"optimizer": paired(SGD, momentum=0.9)}, "momentum would move every row"),
+        (
+            {"optimizer": paired(SGD), "scheduler": lambda o, steps: OneCycleLR(o, 0.1, steps)},
+            "cycle_momentum=False",
+        ),
         ({"optimizer": lambda m: SGD(m.head.parameters())}, "cannot be frozen"),
         ({"mesh": {"mode": "local_sgd"}}, "mode='local_sgd' needs the whole model"),
         ({"mesh": {"topology": "star"}}, "topology='star' would put all"),

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import secrets
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -39,10 +38,7 @@ class Parcel:
         model, found, tables = skeleton(trained.model), find_tables(trained.model), None
         if large := large_tables(trained.model):
             put_tables(model, {name: stand_in(name, found[name]) for name in large})
-            state = context.applicationId, *((w.data_ptr(), w._version) for w in large.values())
-            if state not in trained.memos:
-                trained.memos[state] = _share(large, context)
-            tables = trained.memos[state]
+            tables = _share(large, context)
         pickled = pickle_code(replace(trained, model=model, history=[], memos={}))
         digest = hashlib.sha256(pickled).hexdigest()
         if trained.memos.get("sent", [None])[0] != (key := (context.applicationId, digest)):
@@ -61,13 +57,20 @@ def _turn() -> int:
 
 
 def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
-    """The file lies in the application's own temporary folder, which goes when that ends."""
-    name = f"psmesh-{secrets.token_hex(8)}.safetensors"
-    Folder.at(context._temp_dir).write(name, stream_safetensors(tables), durable=False)
-    path = os.path.join(context._temp_dir, name)
+    """The file lies in the application's own temporary folder, which goes when that ends.
+
+    It is named after its content, since nothing else tells whether the user has changed a row.
+    """
+    digest = hashlib.sha256()
+    for piece in stream_safetensors(tables):
+        digest.update(piece)
+    name = f"psmesh-{digest.hexdigest()}.safetensors"
+    if not os.path.exists(path := os.path.join(context._temp_dir, name)):
+        Folder.at(context._temp_dir).write(name, stream_safetensors(tables), durable=False)
     if not has_executors(context):
         return path
-    context.addFile(path)
+    if not any(uri.endswith(name) for uri in context.listFiles):
+        context.addFile(path)
     return name
 
 

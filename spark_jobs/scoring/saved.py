@@ -51,7 +51,7 @@ class Trained:
     builder: Builder | None
     history: list[Record]
     collate: Collate | None = None  # likewise None if it has not been loaded
-    memos: dict[object, Any] = field(default_factory=dict)  # of work that scoring need not repeat
+    memos: dict[str, Any] = field(default_factory=dict)  # of work that scoring need not repeat
 
 
 class _Version(msgspec.Struct):

@@ -1,6 +1,7 @@
 """`TorchClassifier` and `TorchRegressor`: Params in, a `Trainer`'s fit, a Spark ML model out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from ps import Mesh, SettingsError, TrainingError
 from ps.modules import build_model
 from ps.passes.forward import float_type, logits
+from ps.recipe import paired_optimizers
 from spark_jobs.ml import rows
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
 from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model
@@ -52,8 +54,9 @@ class _TorchEstimator(EstimatorParams, Stored):
     def _optimizer(self) -> Callable[[nn.Module], Any]:
         optimizer, rate = self.getOptimizer(), self.getLearningRate()
         if isinstance(optimizer, str):
-            kind = OPTIMIZERS[optimizer]
-            return lambda model: kind(model.parameters(), lr=rate)
+            names = optimizer, optimizer if self.isSet(self.optimizer) else "SparseAdam"
+            dense, sparse = (partial(OPTIMIZERS[name], lr=rate) for name in names)
+            return partial(paired_optimizers, dense=dense, sparse=sparse)
         if self.isSet(self.learningRate):
             raise SettingsError(
                 f"learningRate={rate} would be ignored, as optimizer is a function: set the rate "

@@ -43,10 +43,12 @@ def with_classes(frame: DataFrame, name: str) -> DataFrame:
 
 
 def sample(frame: DataFrame, name: str, floats: torch.dtype) -> Tensor | None:
-    """A batch of the first row, twice. None if there is no such row of numbers."""
+    """A batch of the first row that holds something, twice. None if that is not numbers."""
+    values, kind = column(frame, name)
+    filled = F.size(values) > 0 if isinstance(kind, T.ArrayType) else values.isNotNull()
     with plain_spark_errors():
-        row = frame.select(column(frame, name)[0]).first()
-    if row is None or row[0] is None:
+        row = frame.where(filled).select(values).first()
+    if row is None:
         return None
     value: Any = row[0].toArray() if isinstance(row[0], Vector) else row[0]
     try:

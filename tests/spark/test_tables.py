@@ -11,7 +11,7 @@ from torch import nn
 
 import ps
 from ps import DataError, Mesh
-from spark_jobs import Trainer, load
+from spark_jobs import TorchClassifier, Trainer, load
 from tests.support.mesh import assert_close, assert_same_bits
 from tests.support.spark import LOCAL_CLUSTER, ROOT, local_frame, run, write_parquet
 
@@ -74,9 +74,22 @@ def test_ragged_ids_with_weights_train_save_and_score(spark, tmp_path, bag):
     for scorer in result, load(tmp_path / "model"), load(tmp_path / "model", Tags(bag)):
         found = torch.tensor([row.probability for row in scorer.predict(rows).collect()])
         torch.testing.assert_close(found, expected.on_all_rows().softmax(1))
+    result.model.bag.weight.data.mul_(5)
+    found = torch.tensor([row.probability for row in result.predict(rows).collect()])
+    torch.testing.assert_close(found, result.model.on_all_rows().softmax(1))
     stray = rows.withColumn("tags", F.transform("tags", lambda tag: tag * 0 + 30))
     with pytest.raises(DataError, match=r"id 30 is out of range for the table bag\.weight"):
         result.evaluate(stray)
+
+
+def test_a_classifier_takes_a_table_and_an_empty_first_list(spark):
+    rows = local_frame(
+        spark, [([], 0), ([1, 2], 1), ([3], 0)] * 40, "features array<int>, label int"
+    )
+    model = nn.Sequential(nn.EmbeddingBag(4, 4, sparse=True), nn.Linear(4, 1))
+    fitted = TorchClassifier(model=model, learningRate=0.1, maxIter=30, numWorkers=1).fit(rows)
+    assert all(row.prediction == row.label for row in fitted.transform(rows).collect())
+    assert not fitted.result.model[0].weight.equal(model[0].weight)
 
 
 ON_EXECUTORS = """
@@ -89,6 +102,7 @@ rows = tagged(spark)
 result = Trainer(model=Tags(ps.EmbeddingBag), loss="cross_entropy", features=TAGS).fit(rows)
 found = torch.tensor([row.probability for row in result.predict(rows).collect()])
 torch.testing.assert_close(found, result.model.on_all_rows().softmax(1))
+result.evaluate(rows)
 print("files sent:", len(spark.sparkContext.listFiles))
 """
 

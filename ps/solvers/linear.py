@@ -113,12 +113,14 @@ class Logistic(_Newton):
     def _step(self, gradient: Tensor, hessian: Tensor, totals: _Totals, memory: Memory) -> Tensor:
         """Near an optimum, each step's gain is about the square of the last. If some rows can be
         split off, the gain only shrinks by a factor, while their logits move as far as ever."""
-        if not self._l2 and not totals.steep:  # no row is on the wrong side
+        if self._l2:  # then there is always an optimum
+            return super()._step(gradient, hessian, totals, memory)
+        if not totals.steep:  # no row is on the wrong side
             raise _separable("the classes are separable")
         step = super()._step(gradient, hessian, totals, memory)
         moments = memory.setdefault("moments", 4 * hessian)  # XᵀX / n, as the weights begin at 0
         gain, moved = float(step.T @ gradient), float(step.T @ moments @ step) * totals.rows
-        if not self._l2 and memory.get("gain", 1) / 10 < gain < 1e-8 and moved > 0.25:
+        if memory.get("gain", 1) / 10 < gain < 1e-8 and moved > 0.25:
             raise _separable(_IN_PART)
         memory["gain"] = gain
         return step

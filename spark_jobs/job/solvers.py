@@ -17,7 +17,7 @@ from ps.solvers.nmf import Factorisation
 from ps.solvers.solver import Solver
 from ps.stopping import Convergence
 from spark_jobs.columns import select
-from spark_jobs.columns.inputs import Input, Inputs
+from spark_jobs.columns.inputs import Input, Inputs, alias
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.file import Tables
 from spark_jobs.job.settings import SOLVER_KEYS, read_settings
@@ -117,19 +117,21 @@ class _Solving(Trainer):
         inputs = super()._describe(df, validation)
         inputs["features"] = replace(inputs["features"], dtype="float64")
         if self._recipe.objective.is_binary:
-            inputs["label"] = _two_classes(df, inputs["label"])
+            inputs["label"] = _two_classes(
+                df, inputs if self._skip_invalid else {}, inputs["label"]
+            )
         return inputs
 
 
-def _two_classes(rows: DataFrame, label: Input) -> Input:
-    """Any two values will do, such as libsvm's -1 and 1."""
+def _two_classes(rows: DataFrame, needed: Inputs, label: Input) -> Input:
+    """Any two values will do, such as libsvm's -1 and 1. Rows that lack a `needed` are left out."""
     if label.joined or label.source.startswith(("array", "vector")):
         raise SettingsError(f"newton takes a label of one value a row, and {label} is not")
     classes = label.classes
     if classes is None:
-        selection = select.selection(rows, {"label": replace(label, classes=())})
+        selection = select.selection(rows, needed | {"label": replace(label, classes=())})
         with plain_spark_errors():
-            found = rows.select(selection).dropna().distinct().take(6)
+            found = rows.select(selection).dropna().select(alias("label", 0)).distinct().take(6)
         classes = tuple(
             sorted((row[0] for row in found if math.isfinite(float(row[0]))), key=float)
         )

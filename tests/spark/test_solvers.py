@@ -52,6 +52,14 @@ def test_newton_takes_libsvms_labels_and_no_third(psmesh, tmp_path):
     assert list(pd.read_parquet(tmp_path / "out").prediction) == list(expected)
 
 
+def test_a_skipped_row_brings_newton_no_class(psmesh, tmp_path):
+    (tmp_path / "rows.csv").write_text("x,label\n1,0\n2,1\n3,0\n4,1\n,-99\n")
+    write_job(tmp_path, "rows.csv", ["x"], "solver = 'newton'\non_invalid = 'skip'")
+    psmesh("train", "~/job.toml")
+    last = load(tmp_path / "run/model").history[-1]
+    assert (last["rows"], last["skipped"]) == (4, 1)
+
+
 def test_least_squares_on_an_array_of_whole_numbers(psmesh, tmp_path):
     features, label = datasets.load_linnerud(return_X_y=True)
     table = pd.DataFrame({"x": list(features.astype(int)), "label": list(label)})

@@ -54,7 +54,7 @@ class CudaLane(Lane):
         return event
 
     def to_model(self, tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided:  # nested or sparse, which the model's thread moves
+        if tensor.is_nested or tensor.layout != torch.strided:  # the model's thread moves these
             return tensor
         if tensor.is_cpu:
             tensor = _pinned(tensor).to(self._device, non_blocking=True)

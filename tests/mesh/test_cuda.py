@@ -47,6 +47,7 @@ def on_gpu(model, rows=ROWS, workers=2, **settings):
 
 def wide():
     """Enough shards that pushes leave during backward."""
+    torch.manual_seed(0)
     return mlp(3, nn.Linear(32, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Linear(2048, 32))
 
 

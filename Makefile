@@ -59,9 +59,11 @@ benchmark: setup fashion-mnist
 
 setup: java $(VENV)/installed
 
+# timm comes without torchvision, whose build on PyPI cannot be imported beside torch's CPU build.
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --no-deps timm
 	touch $@
 
 # Debian packages are installed only where that takes no password.

@@ -23,7 +23,6 @@ from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
 from ps.passes.metrics import Scores
 from ps.plan.model import Plan
-from ps.plan.placement import shape_of
 from ps.recipe import Recipe
 from ps.shipping import module_path, pickle_code
 from ps.state.checkpoint import Manifest
@@ -169,7 +168,6 @@ class Driver:
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
         plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
-        plan = plan if plan and plan.shape == shape_of(self._recipe.mesh) else None
         recipe = self._recipe
         blocks = stored.blocks() if stored else first_blocks(recipe.layout, recipe.first_rows)
         return Recalled(

@@ -157,12 +157,7 @@ class Coordinator:
         snapshot = ledger.committed
         progress = recalled.progress if recalled else snapshot and snapshot.progress
         assert progress
-        hosts = [host for host, _ in roster.locations()[: roster.workers]]
-        self._plan = plan = (
-            self._plan
-            or (recalled and recalled.plan)
-            or make_plan(course.layout, course.mesh, hosts)
-        )
+        self._plan = plan = self._plan or self._choose_plan(recalled and recalled.plan)
         world.assembled(plan, roster.seats())
         rows = tuple(census.rows for census in roster.censuses())
         assigned = yield from rounds.ask(
@@ -199,6 +194,12 @@ class Coordinator:
             self._report_recovery(f"{source}{progress}", step)
         self._furthest = step
         return epochs
+
+    def _choose_plan(self, stored: Plan | None) -> Plan:
+        workers = self._roster.seats()[: self._roster.workers]
+        on_gpu = all(seat["device"] != "cpu" for seat in workers)
+        plan = make_plan(self._course.layout, self._mesh, [w["host"] for w in workers], on_gpu)
+        return stored if stored and stored.shape == plan.shape else plan
 
     # Setbacks
 

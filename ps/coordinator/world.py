@@ -83,7 +83,7 @@ class Course:
 
 class Recalled(NamedTuple):
     progress: Progress
-    plan: Plan | None  # the plan that it was saved under, if that still fits
+    plan: Plan | None  # the plan that it was saved under, if the rows are dealt out as they were
     part: Callable[[Plan, int], Payload]
     rows: Callable[[Plan], Iterable[Mapping[int, tuple[Fill, Payload]]]] = lambda plan: ()
 

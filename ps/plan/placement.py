@@ -11,13 +11,16 @@ from ps.plan.trees import make_trees
 # Small enough that a shard's push overlaps the rest of backward and its update stays in cache,
 # large enough to hide the fixed cost of a frame and of an optimizer call.
 SHARD_BYTES = 2 << 20
+# On a GPU each call costs the host more than the device, and each copy to the host a wait.
+GPU_SHARD_BYTES = 32 << 20
+_LONE_SHARD_BYTES = 1 << 30  # a lone node has no exchange to overlap
 # A server with no worker can send only as fast as it finishes shards, so it gets many.
 _PIPELINE, _LEAST_SHARD_BYTES = 24, 64 << 10
 _ALIGNMENT = 16  # elements: one vector register
 
 
-def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str]) -> Plan:
-    """`hosts` gives each worker's host."""
+def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str], on_gpu: bool = False) -> Plan:
+    """`hosts` gives each worker's host. `on_gpu` says that the workers compute on GPUs."""
     workers, servers = len(hosts), server_nodes(mesh)
     trees = {}
     if fanout := resolved(mesh, "fanout"):
@@ -27,17 +30,18 @@ def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str]) -> Plan:
         shares = {workers if servers else 0: 1.0}
     else:
         shares = even_shares(workers, servers)
-    shards = cut_shards(layout, shares, servers > 0)
+    size = GPU_SHARD_BYTES if workers + servers > 1 else _LONE_SHARD_BYTES
+    shards = cut_shards(layout, shares, size if on_gpu else SHARD_BYTES, servers > 0)
     # Tables take memory, so extra servers relieve the workers of them as far as they can.
     first = workers if mesh.topology == "star" or servers >= workers else 0
     table_owners = tuple(range(first, workers + servers)) if layout.tables else ()
-    return Plan(layout, workers, shards, servers, trees, shape_of(mesh), table_owners)
+    return Plan(layout, workers, shards, servers, trees, _shape_of(mesh, on_gpu), table_owners)
 
 
-def shape_of(mesh: Mesh) -> str:
-    """A stored plan is used again only under the same settings."""
+def _shape_of(mesh: Mesh, on_gpu: bool) -> str:
+    """A stored plan is used again only under the same settings, on the same kind of device."""
     size = resolved(mesh, "fanout") or mesh.servers
-    return f"{mesh.topology} {size}" if size else mesh.topology
+    return (f"{mesh.topology} {size}" if size else mesh.topology) + " on GPUs" * on_gpu
 
 
 def even_shares(n: int, k: int) -> dict[int, float]:
@@ -52,7 +56,9 @@ def even_shares(n: int, k: int) -> dict[int, float]:
     return dict.fromkeys(range(n), (n - k) / whole) | dict.fromkeys(servers, 2 * (n - 1) / whole)
 
 
-def cut_shards(layout: Layout, shares: Mapping[int, float], pipelined: bool) -> tuple[Shard, ...]:
+def cut_shards(
+    layout: Layout, shares: Mapping[int, float], shard_bytes: int, pipelined: bool
+) -> tuple[Shard, ...]:
     """Deal the parameters out so that each owner gets about its share of the bytes.
 
     They are taken last first, the order in which backward finishes their gradients, and each
@@ -63,7 +69,7 @@ def cut_shards(layout: Layout, shares: Mapping[int, float], pipelined: bool) -> 
         return (Shard(min(shares), pieces),)
     total = layout.bytes
     most = max(shares.values()) * total
-    turns = math.ceil(most / SHARD_BYTES)
+    turns = math.ceil(most / shard_bytes)
     if pipelined:
         turns = max(turns, min(_PIPELINE, int(most / _LEAST_SHARD_BYTES)))
     order = sorted(range(len(layout.parameters)), key=lambda i: (layout.parameters[i].dtype, -i))

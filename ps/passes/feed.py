@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     label: Any
     weight: Tensor | None
     rows: int
+    host: "Batch | None" = None  # if these tensors are on a GPU: the ones they were copied from
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     label: Any
     weight: Tensor | None
     rows: int
+    host: Batch  # the rows on the CPU, where they can be checked and counted with no wait for a GPU
 
 
 def float_type(model: nn.Module) -> torch.dtype:
@@ -47,12 +48,13 @@ class Forward:
     def __call__(self, batch: Batch) -> Outcome:
         inputs = map_tensors(self._as_input, batch.inputs)
         label, weight = map_tensors(lambda t: t.to(self._device), [batch.label, batch.weight])
+        host = batch.host or batch
         if batch.rows > 1:
-            return Outcome(self._run(inputs), label, weight, batch.rows)
+            return Outcome(self._run(inputs), label, weight, batch.rows, host)
         with _spare_batch_norm(self._model):
             output = self._run(inputs)
         squeezed = isinstance(output, Tensor) and output.shape[:1] != (1,)
-        return Outcome(output.unsqueeze(0) if squeezed else output, label, weight, 1)
+        return Outcome(output.unsqueeze(0) if squeezed else output, label, weight, 1, host)
 
     def _as_input(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._float if tensor.is_floating_point() else None)

@@ -72,6 +72,7 @@ class Objective:
         self.outputs = next((kind for kind, types in _OUTPUTS if isinstance(loss, types)), None)
         self._compares = isinstance(loss, nn.modules.loss._Loss)  # one tensor with another
         self._broadcasts: bool | None = None
+        self._class_weights = loss.weight if isinstance(loss, _CLASSES) else None  # stay on the CPU
 
     def describe(self) -> str:
         function = self.function
@@ -88,12 +89,14 @@ class Objective:
         return repr(found | weights | ({"reduction": "sum"} if self.summed else {}))
 
     def to(self, device: torch.device) -> None:
+        if self._class_weights is not None:
+            self._class_weights = self._class_weights.cpu()
         if isinstance(self.function, nn.Module):
             self.function.to(device)
 
     def __call__(self, outcome: Outcome) -> tuple[Tensor, float]:
         """`outcome` comes from `match`. If the weight returned is 0, the mean is meaningless."""
-        output, label, weight, rows = outcome
+        output, label, weight, rows, host = outcome
         value = (_own_loss if label is None and self._compares else self.function)(output, label)
         if weight is not None and (isinstance(value, tuple) or value.dim() == 0):
             raise SettingsError(_NEEDS_ROWS)
@@ -101,7 +104,7 @@ class Objective:
             total, count = value
             return total / count, float(count)
         if value.dim() == 0:
-            return (value / rows, rows) if self.summed else (value, self._denominator(label, rows))
+            return (value / rows, rows) if self.summed else (value, self._denominator(outcome))
         if len(value) != rows:
             raise SettingsError(
                 f"the loss gave shape {tuple(value.shape)} for {rows} rows: it must give the "
@@ -110,15 +113,20 @@ class Objective:
         if weight is None:
             return value.mean(), rows
         value = value.reshape(rows, -1)
-        weight = weight[:, None].expand_as(value)
-        if self.takes_classes and _is_whole(label):
-            weight = weight * (label.reshape(rows, -1) != self.function.ignore_index)
-        total_weight = weight.sum()
-        return (value * weight).sum() / total_weight, float(total_weight)
+        ignores = self.takes_classes and _is_whole(label)
+
+        def spread(weight: Any, label: Any) -> Tensor:
+            each: Tensor = weight[:, None].expand(value.shape)
+            return (
+                each * (label.reshape(rows, -1) != self.function.ignore_index) if ignores else each
+            )
+
+        weight = spread(weight, label)
+        return (value * weight).sum() / weight.sum(), float(spread(host.weight, host.label).sum())
 
     def match(self, outcome: Outcome) -> Outcome:
         """With the output that the loss takes, and the label in the shape and type it expects."""
-        output, label, weight, rows = outcome
+        output, label, weight, rows, host = outcome
         computed = label is None and isinstance(output, Mapping) and "loss" in output
         if self._compares and not computed:
             if not isinstance(label, Tensor):
@@ -129,20 +137,20 @@ class Objective:
                 )
             output = logits(output, self.describe())
         if isinstance(output, Tensor) and isinstance(label, Tensor) and self.name != OWN:
-            label = self._fit(output, label)
-        return Outcome(output, label, weight, rows)
+            label = self._fit(output, label, host.label)
+        return Outcome(output, label, weight, rows, host)
 
-    def _fit(self, output: Tensor, label: Tensor) -> Tensor:
+    def _fit(self, output: Tensor, label: Tensor, on_host: Tensor) -> Tensor:
         if self.takes_classes:
-            return self._as_classes(output, label)
+            return self._as_classes(output, label, on_host)
         if self.is_element_wise:
-            return self._as_values(output, label)
+            return self._as_values(output, label, on_host)
         if label.is_floating_point() and output.is_floating_point():
             label = label.to(output.dtype)
         differs = label.shape != output.shape and _alike(label.shape, output.shape)
         return label.view_as(output) if differs and self._would_broadcast(output, label) else label
 
-    def _as_classes(self, output: Tensor, label: Tensor) -> Tensor:
+    def _as_classes(self, output: Tensor, label: Tensor, on_host: Tensor) -> Tensor:
         if output.dim() < 2 or output.shape[1] < 2:
             raise SettingsError(
                 f"{self.describe()} needs one output for each class, but the model's output has "
@@ -153,20 +161,20 @@ class Objective:
         shape = output.shape[:1] + output.shape[2:]
         if label.shape != shape:
             label = self._reshape(label, shape, output)
-        classes = label.long()
+        classes = on_host.long()
         count = output.shape[1]
         low, high = torch.aminmax(classes)
         if label.is_floating_point() or low.item() < 0 or high.item() >= count:
             outside = ((classes < 0) | (classes >= count)) & (classes != self.function.ignore_index)
             wanted = f"a class: the model has {count} outputs, so classes are 0 to {count - 1}"
-            self._refuse(label, outside | (classes != label), wanted)
-        return classes
+            self._refuse(on_host, outside | (classes != on_host), wanted)
+        return label.long()
 
-    def _as_values(self, output: Tensor, label: Tensor) -> Tensor:
+    def _as_values(self, output: Tensor, label: Tensor, on_host: Tensor) -> Tensor:
         if label.shape != output.shape:
             label = self._reshape(label, output.shape, output)
         if self.is_binary:
-            self._refuse(label, (label < 0) | (label > 1), "between 0 and 1, as bce needs")
+            self._refuse(on_host, (on_host < 0) | (on_host > 1), "between 0 and 1, as bce needs")
         return label.to(output.dtype)
 
     def _reshape(self, label: Tensor, shape: torch.Size, output: Tensor) -> Tensor:
@@ -182,13 +190,13 @@ class Objective:
             value = label[wrong][0].item()
             raise DataError(f"column {self.label!r} holds {value:g}, which is not {wanted}")
 
-    def _denominator(self, label: Tensor, rows: int) -> float:
+    def _denominator(self, outcome: Outcome) -> float:
         """What torch divided by to get its mean. Anyone else's is taken to be over the rows."""
         forward = getattr(type(self.function), "forward", None)
-        if not any(forward is kind.forward for kind in _CLASSES) or not _is_whole(label):
-            return rows
+        if not any(forward is kind.forward for kind in _CLASSES) or not _is_whole(outcome.label):
+            return outcome.rows
+        label, class_weights = outcome.host.label.long(), self._class_weights
         counted = label != self.function.ignore_index
-        class_weights = self.function.weight
         return float(
             counted.sum() if class_weights is None else class_weights[label[counted]].sum()
         )

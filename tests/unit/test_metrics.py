@@ -5,7 +5,8 @@ import torch
 import torchmetrics
 from torchmetrics import functional as oracle
 
-from ps.passes.forward import Outcome
+from ps.passes.feed import Batch
+from ps.passes.forward import Forward
 from ps.passes.losses import Objective
 from ps.passes.metrics import Scores, name_metrics
 
@@ -15,7 +16,8 @@ def merged(loss, metrics, output, label):
     for rows in torch.arange(len(label)).split([50, 0, 1, 149]):
         scores = Scores(Objective(loss), metrics)
         for batch in rows.split(16) if len(rows) else ():
-            scores.add(Outcome(output[batch], label[batch], None, len(label[batch])))
+            rows = Batch(output[batch], label[batch], None, len(label[batch]))
+            scores.add(Forward(torch.nn.Identity(), torch.device("cpu"))(rows))
         parts.append(scores.packed())
     scores = Scores(Objective(loss), metrics).merge(parts)
     del scores["loss"]

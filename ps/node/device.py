@@ -4,8 +4,11 @@ A cluster manager names a GPU of the host, by index or by UUID. torch numbers on
 CUDA_VISIBLE_DEVICES lets through, and that mask may use either kind of name too.
 """
 
+import gc
 import os
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -36,6 +39,22 @@ def choose_device(wanted: str, gpu: str | None, rank: int) -> torch.device:
     if index >= torch.cuda.device_count():
         raise _unseen(address)
     return torch.device("cuda", index)
+
+
+@contextmanager
+def releasing_gpu() -> Iterator[None]:
+    """For a task whose process stays, while its GPU goes to another task.
+
+    After a device-side assertion no CUDA call works in this process again. That error is raised
+    here, whoever has caught it before, since Spark ends a Python worker whose task raises.
+    """
+    try:
+        yield
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def gpu_in_turn(turn: int) -> str | None:

@@ -1,6 +1,5 @@
 """What runs inside a Spark task."""
 
-import gc
 import os
 import socket
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ import pyarrow as pa
 import torch
 from pyspark import TaskContext
 
-from ps.node.device import gpu_in_turn
+from ps.node.device import gpu_in_turn, releasing_gpu
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
 from ps.worker.spool import Chunk
@@ -32,10 +31,8 @@ def node_task(
     seat = take_seat(rank, incarnation)
     if decoder is None:  # as on a cluster, where a server asks for none
         seat = replace(seat, gpu=None)
-    run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
-    if torch.cuda.is_initialized():  # this process stays, while the GPU goes to another task
-        gc.collect()
-        torch.cuda.empty_cache()
+    with releasing_gpu():
+        run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
     yield from ()
 
 

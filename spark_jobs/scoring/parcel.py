@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +14,7 @@ from pyspark import Broadcast, SparkContext, SparkFiles, TaskContext
 from torch import nn
 
 from ps.mapping import map_safetensors, stream_safetensors
-from ps.modules import skeleton
+from ps.modules import copy_but, skeleton
 from ps.node.device import choose_device
 from ps.passes.forward import Forward
 from ps.shipping import module_path, pickle_code, unpickle_code
@@ -45,8 +47,23 @@ class Parcel:
             trained.memos["sent"] = key, context.broadcast(pickled)
         return cls(digest, tables, trained.memos["sent"][1], module_path())
 
-    def open(self) -> tuple[Trained, Forward]:
-        return _open(self, claim_resources(_turn()))
+    @contextmanager
+    def open(self) -> Iterator[tuple[Trained, Forward]]:
+        """The model is on the task's GPU until the block ends. The process keeps it on the CPU."""
+        trained, gpu = _unpickle(self), claim_resources(_turn())
+        on_cpu = self.tables or trained.usage.device == "cpu"  # a mapped table can stay on disk
+        device = choose_device("cpu" if on_cpu else "auto", gpu, rank=0)
+        model = trained.model
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            model = copy_but(model, model.parameters()).to(device)
+        if trained.objective:
+            trained.objective.to(device)
+        try:
+            yield trained, Forward(model, device)
+        finally:
+            if device.type == "cuda":
+                model.to_empty(device="meta")
 
 
 @functools.cache  # so that a process keeps to one GPU
@@ -75,22 +92,16 @@ def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
 
 
 @functools.lru_cache(maxsize=1)  # a Python worker is reused, and loads the model once
-def _open(parcel: Parcel, gpu: str | None) -> tuple[Trained, Forward]:
+def _unpickle(parcel: Parcel) -> Trained:
     trained: Trained = unpickle_code(parcel.pickled.value, parcel.path)
-    device = torch.device("cpu")  # where a mapped table can stay on disk
     if parcel.tables:
         with open(SparkFiles.get(parcel.tables), "rb") as file:
             put_tables(trained.model, map_safetensors(file))
-    elif trained.usage.device != "cpu":
-        device = choose_device("auto", gpu, rank=0)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     for name, layers in find_tables(trained.model).items():
         for layer in layers:
             layer.register_forward_pre_hook(partial(_check_ids, name), with_kwargs=True)
-    if trained.objective:
-        trained.objective.to(device)
-    return trained, Forward(trained.model.to(device).eval(), device)
+    trained.model.eval()
+    return trained
 
 
 def _check_ids(name: str, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 
 from ps.errors import describe
+from ps.node.device import releasing_gpu
 from ps.passes.columns import Columns, Ragged, count_rows
 from ps.passes.forward import Forward, Outcome
 from ps.passes.metrics import Scores
@@ -32,30 +33,31 @@ class Scorer:
         self, outputs: str, raw: bool, schema: pa.Schema, batches: Batches
     ) -> Iterator[pa.RecordBatch]:
         """A skipped row gets nulls."""
-        trained, forward = self.parcel.open()
-        classes = label.classes if (label := trained.usage.inputs.get("label")) else None
-        for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
-            found = [essence(o.output, o.rows) for o in self._run(trained, forward, columns)]
-            parts = [predictions(each, outputs, raw, classes) for each in found]
-            made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
-            if not valid.all():
-                made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
-            yield from made.combine_chunks().to_batches()
+        with releasing_gpu(), self.parcel.open() as (trained, forward):
+            classes = label.classes if (label := trained.usage.inputs.get("label")) else None
+            for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
+                found = [essence(o.output, o.rows) for o in self._run(trained, forward, columns)]
+                parts = [predictions(each, outputs, raw, classes) for each in found]
+                made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
+                if not valid.all():
+                    made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
+                yield from made.combine_chunks().to_batches()
 
     def evaluate(self, batches: Batches) -> bytes:
-        trained, _ = self.parcel.open()
-        assert trained.objective
-        scores = Scores(trained.objective, trained.metrics)
-        for outcome in self._outcomes(batches):
-            scores.add(outcome)
-        return scores.packed()
+        with self.parcel.open() as (trained, forward):
+            assert trained.objective
+            scores = Scores(trained.objective, trained.metrics)
+            for outcome in self._outcomes(trained, forward, batches):
+                scores.add(outcome)
+            return scores.packed()
 
     def sample(self, batches: Batches) -> bytes:
         """Some rows' output. Empty if none is valid."""
-        return next((pack(essence(o.output, o.rows)) for o in self._outcomes(batches)), b"")
+        with self.parcel.open() as (trained, forward):
+            outcomes = self._outcomes(trained, forward, batches)
+            return next((pack(essence(o.output, o.rows)) for o in outcomes), b"")
 
-    def _outcomes(self, batches: Batches) -> Iterator[Outcome]:
-        trained, forward = self.parcel.open()
+    def _outcomes(self, trained: Trained, forward: Forward, batches: Batches) -> Iterator[Outcome]:
         for decoded in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
             yield from self._run(trained, forward, decoded.columns)
 
@@ -74,8 +76,9 @@ def answer(
 ) -> Iterator[pa.RecordBatch]:
     """One row: the result, or the error, which thus reaches the user without Spark's wrapping."""
     packed, kind, text = b"", "", ""
-    try:
-        packed = work(batches)
-    except Exception as error:
-        kind, text = describe(error, title)
+    with releasing_gpu():
+        try:
+            packed = work(batches)
+        except Exception as error:
+            kind, text = describe(error, title)
     yield pa.RecordBatch.from_pydict({"answer": [packed], "kind": [kind], "text": [text]})

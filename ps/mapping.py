@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ _TYPES = {
     "BOOL": torch.bool, "C64": torch.complex64,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
 }  # fmt: skip
+_METADATA = {"format": "pt"}
 _LENGTH = struct.Struct("<Q")
 # Without it, Linux refuses to map a file that is larger than memory for private writes.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -59,14 +61,29 @@ def spill(
 
 
 def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
-    """The safetensors library would hold the whole file in memory, up to three times."""
+    """The bytes of a safetensors file, in pieces. Tensors may share memory, and have any layout."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _TYPES.values():
+            raise StorageError(f"{name} cannot be saved: safetensors has no {tensor.dtype}")
+    if sum(tensor.nbytes for tensor in tensors.values()) > PIECE_BYTES:
+        yield from _stream_large(tensors)
+        return
+    apart, seen = {}, set()  # the library refuses tensors that share memory
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    yield safetensors.torch.save(apart, _METADATA)
+
+
+def _stream_large(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
+    """The library needs its own copy of tied tensors, and builds the whole file in memory."""
     names = {dtype: name for name, dtype in _TYPES.items()}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # for alignment
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": _METADATA}
     end = 0
     for name, tensor in ordered:
-        if tensor.dtype not in names:
-            raise StorageError(f"{name} cannot be saved: safetensors has no {tensor.dtype}")
         span = end, (end := end + tensor.nbytes)
         header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()

@@ -32,7 +32,7 @@ class Display:
             self._bar = Progress(
                 "{task.description}",
                 *columns,
-                console=Console(stderr=True),
+                console=Console(stderr=True, markup=False, emoji=False, highlight=False),
                 transient=True,
                 refresh_per_second=4,
                 redirect_stdout=sys.stdout.isatty(),

@@ -1,5 +1,6 @@
 """Writing predictions."""
 
+import re
 from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -23,6 +24,8 @@ _OPTIONS = {
     "json": {"ignoreNullFields": "false"},
 }
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bzip2"}
+# The start of a cell that a spreadsheet would run. An apostrophe there keeps it text.
+_FORMULA = r"^(?=\s*[-+=@])(?!\s*[-+]([-+]*|[\d.,]+([eE][-+]?\d+)?%?|(?i:inf|infinity))\s*$)"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Output:
     def write(self, frame: DataFrame) -> None:
         mode = self.check_free(frame.sparkSession)
         frame = frame.select([self._storable(field).alias(field.name) for field in frame.schema])
+        if self.format == "csv":
+            frame = frame.toDF(*(re.sub(_FORMULA, "'", name) for name in frame.columns))
         with plain_spark_errors():
             writer = frame.write.format(self.format).mode(mode).options(**self.options)
             if self.target.startswith(TABLE):
@@ -73,4 +78,6 @@ class Output:
             kind = T.ArrayType(T.DoubleType())
         if self.format == "csv" and isinstance(kind, T.ArrayType | T.MapType | T.StructType):
             return F.to_json(column)
+        if self.format == "csv" and kind == T.StringType():
+            return F.regexp_replace(column, _FORMULA, "'")
         return F.base64(column) if self.format == "csv" and kind == T.BinaryType() else column

@@ -23,6 +23,18 @@ def test_plain_lines_when_not_on_a_terminal(monkeypatch):
     assert shown(monkeypatch, terminal=False) == LINE + "\n"
 
 
+def test_what_a_callback_prints_is_not_markup(monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setattr(screen, "isatty", lambda: True)
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(sys, "stdout", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    text = "to [/data] [bold] :smile: "
+    with Display(3, [lambda record: print(text, end="", flush=True)]) as display:
+        display.record(RECORD)
+    assert text in screen.getvalue()
+
+
 def test_a_bar_on_a_terminal(monkeypatch):
     screen = shown(monkeypatch, terminal=True)
     assert LINE in screen

@@ -13,6 +13,9 @@ Tables = dict[str, dict[str, Any]]
 
 TABLES = ("data", "model", "optimizer", "scheduler", "train", "mesh")
 MAX_BYTES = 1 << 20
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of this
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"\.(?:{_KEY_PART}\.){{{MAX_KEY_PARTS - 1}}}")
 
 
 def read_job(path: Path, overrides: Sequence[str] = ()) -> Tables:
@@ -46,8 +49,10 @@ def _parse(data: bytes, name: str) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise SettingsError(f"{name}, line {line}, is not UTF-8: save the file as UTF-8") from None
     lines = re.split(r"\r\n|\r|\n", text)
+    text = "\n".join(lines)
+    _check_keys(text, name)
     try:
-        return tomllib.loads("\n".join(lines))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         shown = lines[int(place[1]) - 1].strip()[:120] if place else ""
@@ -55,7 +60,14 @@ def _parse(data: bytes, name: str) -> dict[str, Any]:
         raise SettingsError(f"{name} is not valid TOML: {error}: {shown!r}{hint}") from None
 
 
+def _check_keys(text: str, name: str) -> None:
+    if found := _LONG_KEY.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise SettingsError(f"{name}, line {line}, has a key of over {MAX_KEY_PARTS} dotted parts")
+
+
 def _apply(override: str, tables: dict[str, Any]) -> None:
+    _check_keys(override, "--set")
     path, equals, text = override.partition("=")
     *parents, key = path.strip().split(".")
     if not equals or not parents:

@@ -1,9 +1,11 @@
 """One fit, from a recipe to a trained model, on whatever a launcher provides."""
 
 import logging
+import math
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps.coordinator.driver import AlreadyFinished, Driver, Observer
@@ -42,6 +44,7 @@ def fit(
 ) -> Fitted:
     plateau, stopper = _plateau_entry(recipe, validates), _stopper(recipe, validates)
     recipe = recipe.copy()
+    run.folder.timeouts.seconds = recipe.mesh.heartbeat_timeout
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
@@ -49,6 +52,8 @@ def fit(
         # A script may build its model without a seed, so what is not trained is stored too.
         recipe.model.load_state_dict(stored.fixed, strict=False)
         del stored
+        if stopper:
+            _check_best(stopper, resumed.progress, run)
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
     if recipe.layout.single_owner and workers > 1 and not recipe.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
@@ -81,9 +86,19 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
     if stored is None or not course.is_over(end := stored.manifest.progress):
         raise StorageError(f"the last checkpoint cannot be read back from {run.folder}")
     if course.stopper and end.best not in (0, len(end.history)):
-        stored = run.latest(lambda manifest: manifest.progress.is_best_of(end))
+        del stored
+        stored = _best(course.stopper, end, run)
         if stored is None:
             raise StorageError(f"the best checkpoint cannot be read back from {run.folder}")
+        if (found := stored.manifest.progress.history) and len(found) != end.best:
+            log.warning(
+                "the best weights, of step %s, are damaged or missing, so the result has those of "
+                "step %s, the best that are whole",
+                end.history[end.best - 1]["step"],
+                found[-1]["step"],
+            )
+            last = {**end.history[-1], "best_step": found[-1]["step"]}
+            end = replace(end, history=(*end.history[:-1], last), best=0)
     if course.stopper and (verdict := course.stopper.verdict(end)):
         log.warning("%s", verdict)
     model = recipe.model
@@ -94,9 +109,32 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     load_buffers(model, stored.state.workers[0]["buffers"], torch.device("cpu"))
     history = list(end.history)
-    run.write_history(history)
+    run.history.replace(history)
     shapes = {name: shape for c in stored.manifest.censuses for name, shape in c.shapes.items()}
     return Fitted(model.eval(), history, shapes)
+
+
+def _best(stopper: Stopper, progress: Progress, run: Run) -> Stored | None:
+    """The checkpoint of the best record or, if that is not whole, the best one that is."""
+    return run.latest(
+        lambda manifest: manifest.progress.is_record_of(progress),
+        lambda found: math.inf if found.is_best_of(progress) else stopper.merit(found.history[-1]),
+    )
+
+
+def _check_best(stopper: Stopper, progress: Progress, run: Run) -> None:
+    """Says before training if the best weights so far are lost, and keeps the next best."""
+    if not progress.best or progress.is_best_of(progress):
+        return
+    stored = _best(stopper, progress, run)
+    if not stored or not stored.manifest.progress.is_best_of(progress):
+        run.spared.update([stored.name] if stored else [])
+        log.warning(
+            "%s has no whole checkpoint of step %s, the best so far. Unless training improves on "
+            "it, the result will be the best checkpoint that is whole",
+            run.folder,
+            progress.history[progress.best - 1]["step"],
+        )
 
 
 def _join_table(stored: Stored, index: int, table: Table, run: Run) -> Tensor:

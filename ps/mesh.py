@@ -54,6 +54,7 @@ class Mesh:
     max_failures: int = 10
     start_timeout: float = 300
     heartbeat_timeout: float = 30
+    step_timeout: float | None = None
     network: str | None = None
     ports: range | tuple[int, int] | str | None = None
     tls: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
@@ -95,6 +96,8 @@ class Mesh:
             raise SettingsError(f"density is a share, and so at most 1, not {self.density!r}")
         checks.positive("start_timeout", self.start_timeout)
         checks.positive("heartbeat_timeout", self.heartbeat_timeout)
+        if self.step_timeout is not None:
+            checks.positive("step_timeout", self.step_timeout)
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None or getattr(Mesh, name) is not None:

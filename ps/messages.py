@@ -226,6 +226,12 @@ class Failed(Message, frozen=True):
     text: str
 
 
+class Unfit(Message, frozen=True):
+    """This node cannot go on, but another in its place might: it hangs, or its disk is full."""
+
+    reason: str
+
+
 # Between nodes
 
 
@@ -302,7 +308,7 @@ class Excerpt(Message, frozen=True):
 AnyMessage = (
     Ping | Peer | Hello | Welcome | Loaded
     | Assign | Restore | Share | Train | Validate | Observe | Snapshot
-    | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed
+    | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed | Unfit
     | Push | Norm | Publish | Part
     | Fill | Mirror | Read | Fetch | Fetched | Copy | Changes | Excerpt
 )  # fmt: skip

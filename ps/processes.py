@@ -13,6 +13,7 @@ from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
+from ps.node.watchdog import kill_with_children
 from ps.worker.spool import Chunk
 
 Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one rank, among so many workers
@@ -48,7 +49,7 @@ class ProcessLauncher:
 
     def replace(self, member: Member) -> None:
         if old := self.processes.pop(member.rank, None):
-            old.kill()
+            _kill(old)
         self.start(member)
 
     def start(self, member: Member) -> None:
@@ -70,11 +71,16 @@ class ProcessLauncher:
 
     def _kill_all(self) -> None:
         while self.processes:
-            self.processes.popitem()[1].kill()
+            _kill(self.processes.popitem()[1])
 
     def _watch(self, member: Member, process: BaseProcess) -> None:
         process.join()
         self._report(Lost(member, f"its process ended with status {process.exitcode}"))
+
+
+def _kill(process: BaseProcess) -> None:
+    if process.pid and process.is_alive():
+        kill_with_children(process.pid)
 
 
 def _main(ticket: Ticket, seat: Seat, source: bytes, workers: int) -> None:

@@ -15,6 +15,9 @@ class Stopper(Protocol):
     def best(self, history: Sequence[Record], before: int) -> int:
         """`Progress.best` with the last record, given what it was `before`. 0 is for the latest."""
 
+    def merit(self, record: Record) -> float:
+        """How good a record's weights are. More is better."""
+
     def stops(self, progress: Progress) -> bool: ...
 
     def verdict(self, progress: Progress) -> str | None:
@@ -48,8 +51,8 @@ class EarlyStopping:
         return replace(self, mode=self.mode or ("max" if higher else "min"))
 
     def best(self, history: Sequence[Record], before: int) -> int:
-        least = self._merit(history[before - 1]) + self.min_delta
-        return len(history) if not before or self._merit(history[-1]) > least else before
+        least = self.merit(history[before - 1]) + self.min_delta
+        return len(history) if not before or self.merit(history[-1]) > least else before
 
     def stops(self, progress: Progress) -> bool:
         return progress.best > 0 and len(progress.history) - progress.best >= max(1, self.patience)
@@ -63,7 +66,7 @@ class EarlyStopping:
             f"{self.monitor} was best, at {best.get(self.monitor) or 0:.4g}"
         )
 
-    def _merit(self, record: Record) -> float:
+    def merit(self, record: Record) -> float:
         value: Any = record.get(self.monitor)
         if value is not None and not isinstance(value, Real):
             raise SettingsError(f"EarlyStopping needs one number, but {self.monitor} is {value!r}")
@@ -81,10 +84,13 @@ class Convergence:
     def best(self, history: Sequence[Record], before: int) -> int:
         return 0
 
+    def merit(self, record: Record) -> float:
+        return -float(record["loss"])
+
     def stops(self, progress: Progress) -> bool:
-        losses = [record["loss"] for record in progress.history]
-        if len(losses) < 2:
+        if len(progress.history) < 2:
             return False
+        losses = [progress.history[place]["loss"] for place in (0, -2, -1)]
         scale = max(losses[-1], 1e-10 * losses[0])  # an exact fit leaves only rounding error
         return bool(abs(losses[-1] - losses[-2]) <= self.tolerance * scale)
 

@@ -106,10 +106,10 @@ def report(
 ) -> None:
     """Write report.html for a run, finished or not."""
     from ps.state.storage import Folder
-    from spark_jobs.report import FILE, write_report
+    from spark_jobs.report import FILE, render_report
 
     folder = Folder.at(run_dir)
-    write_report(folder)
+    folder.write(FILE, render_report(folder), durable=False)
     print(f"the report is in {folder / FILE}")
 
 

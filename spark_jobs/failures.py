@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.errors import PySparkException
 
-from ps import ClusterError, DataError, MeshError
+from ps import ClusterError, DataError, MeshError, SettingsError
 
 _TRACEBACK = "Traceback (most recent call last):"
 _OUR_MODULES = r"No module named '(ps|spark_jobs|torch|pyarrow|pandas|numpy|msgspec|safetensors)\b"
@@ -41,6 +41,11 @@ def translate(error: Exception) -> MeshError:
         return ClusterError(
             f"the executors' Python cannot import {missing[1]}: install psmesh there, and point "
             "PYSPARK_PYTHON at that interpreter"
+        )
+    if scheme := re.search(r'No FileSystem for scheme:? "?(\w+)', text):
+        return SettingsError(
+            f"Spark has no file system for the scheme {scheme[1]!r}: correct it (S3's is s3a), or "
+            "add its connector with --packages"
         )
     if differing := re.search(r"Python in worker has different version.*?in driver:? \S*\d", text):
         return ClusterError(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ps import SettingsError, StorageError
+from ps.state.locations import resolve
 from ps.state.progress import Record
 from spark_jobs.report.records import numbers
 
@@ -22,14 +23,15 @@ class TensorBoard:
         _require("TensorBoard", "tensorboard")
         if not isinstance(log_dir, str | os.PathLike) or not os.fspath(log_dir):
             raise SettingsError(f"log_dir must be a path, not {log_dir!r}")
-        self._log_dir = os.path.expanduser(log_dir)
+        self._log_dir = resolve(log_dir)
+        self._name = os.fspath(log_dir)
         self._writer: Any = None
         self._step = 0
 
     def __call__(self, record: Record) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        with _failing(f"TensorBoard's {self._log_dir}"):
+        with _failing(f"TensorBoard's {self._name}"):
             if self._writer is None or record["step"] <= self._step:
                 if self._writer:
                     self._writer.close()

@@ -1,9 +1,43 @@
-"""Which setting would help, when workers mostly wait."""
+"""What would help when workers mostly wait: another setting, or a look at one of them."""
+
+from collections.abc import Sequence
+from statistics import median
 
 from ps.mesh import Mesh, stride
 from ps.state.progress import Record
 
 _SMALL_BYTES = 100_000  # below this for each worker, an exchange costs its round trips
+
+
+class Stragglers:
+    """Finds a worker that holds up the others, from each one's busy seconds over several legs."""
+
+    def __init__(self) -> None:
+        self._named: set[int] = set()
+        self._window = 2.0  # seconds; it grows, so that a long fit does not report every hiccup
+        self._seconds = 0.0
+        self._busy: list[float] = []
+
+    def add(self, seconds: float, busy: Sequence[float]) -> tuple[int, str] | None:
+        """Counts one leg. Returns a rank and how slow it is, once for each rank."""
+        if len(busy) != len(self._busy):
+            self._seconds, self._busy = 0.0, [0.0] * len(busy)
+        self._seconds += seconds
+        self._busy = [sum(pair) for pair in zip(self._busy, busy, strict=True)]
+        if self._seconds < self._window or len(busy) < 2:
+            return None
+        totals, self._busy = self._busy, []
+        self._window = min(2 * self._window, 60)
+        rank = totals.index(slowest := max(totals))
+        usual = median(totals[:rank] + totals[rank + 1 :])
+        if rank in self._named or slowest < 2 * usual or slowest - usual < 0.4 * self._seconds:
+            return None
+        self._named.add(rank)
+        return rank, (
+            f"is slow, and the others wait for it: of the last {self._seconds:.1f} s it was busy "
+            f"for {slowest:.1f}, and they for {usual:.1f}. Look for other load on that host, a "
+            "weaker device, or rows that cost more"
+        )
 
 
 def advise(mesh: Mesh, workers: int, record: Record, busiest: float) -> str | None:

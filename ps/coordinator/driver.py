@@ -15,6 +15,7 @@ from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.switchboard import Switchboard
 from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
+from ps.errors import Interrupted
 from ps.mesh import ports
 from ps.messages import Payload
 from ps.net.addresses import address_on
@@ -86,7 +87,7 @@ class Driver:
         credentials = Credentials(tls=mesh.tls)
         bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
         with ExitStack() as stack:
-            stack.enter_context(diverted_signals(self._signalled))
+            stack.enter_context(diverted_signals(self._signalled, self._hurry))
             stack.callback(self._writer.close)
             stack.callback(self._hub.close)
             stack.callback(launcher.close)
@@ -102,10 +103,18 @@ class Driver:
                 event = self._events.get()
                 if isinstance(event, Exception):
                     raise event
-                machine.handle(event)
+                try:
+                    machine.handle(event)
+                except Interrupted:
+                    self._hurry()
+                    raise
 
     def _signalled(self, number: int) -> None:
         self._events.put(Signalled(number))
+
+    def _hurry(self) -> None:
+        """Keeps storage that hangs from holding up the exit."""
+        self._run.folder.timeouts.hurried = True
 
     # The machine's requests, as `World` describes them
 
@@ -188,7 +197,7 @@ class Driver:
         return Scores(self._recipe.objective, self._recipe.metrics).merge(scores)
 
     def announce(self, history: Sequence[Record]) -> None:
-        self._run.write_history(history)
+        self._run.history.update(history)
         self._observer.record(dict(history[-1]))
 
     def show(self, step: int, total: int) -> None:

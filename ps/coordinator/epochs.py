@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from ps import messages as m
-from ps.coordinator.advice import advise
+from ps.coordinator.advice import Stragglers, advise
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster
 from ps.coordinator.rounds import Rounds, Script
@@ -27,6 +27,7 @@ class Chronicle:
     def __init__(self, history: Sequence[Record]) -> None:
         self.announced = len(history)
         self.advised = False
+        self.stragglers = Stragglers()
         self.recoveries = Counter({i: record["recoveries"] for i, record in enumerate(history)})
 
     def counted(self, history: Sequence[Record]) -> tuple[Record, ...]:
@@ -47,6 +48,7 @@ class Epochs:
     ) -> None:
         self._course = course
         self._world = world
+        self._roster = roster
         self._rounds = rounds
         self._ledger = ledger
         self._chronicle = chronicle
@@ -139,10 +141,19 @@ class Epochs:
         )
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
+        self._look_for_straggler(seconds, [trained for trained, _ in answers])
         fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         if closes:
             yield from self._close_record(answers)
+
+    def _look_for_straggler(self, seconds: float, answers: Sequence[m.Trained]) -> None:
+        if self._plan.layout.statistics:  # one node solves for all, and is bound to be the busiest
+            return
+        busy = [sum(answer.busy.values()) for answer in answers[: self._plan.workers]]
+        if found := self._chronicle.stragglers.add(seconds, busy):
+            self._chronicle.advised = True
+            self._world.notice(f"{self._roster.places[found[0]]} {found[1]}")
 
     def _close_record(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
         done = self.progress

@@ -8,6 +8,8 @@ from ps.coordinator.world import Member
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
 
+_PARTING_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended
+
 
 class Hub:
     """An ordinary node without a worker, on a thread. It ends when its link is closed."""
@@ -19,7 +21,8 @@ class Hub:
     def start(self, ticket: Ticket, member: Member) -> None:
         def run() -> None:
             try:
-                run_node(ticket, Seat(*member, socket.gethostname(), "driver"), rows=None)
+                seat = Seat(*member, socket.gethostname(), "driver")
+                run_node(ticket, seat, rows=None, owns_process=False)
             except Exception as error:
                 self._failed(error)
 
@@ -28,4 +31,4 @@ class Hub:
 
     def close(self) -> None:
         for thread in self._threads:
-            thread.join()
+            thread.join(_PARTING_SECONDS)

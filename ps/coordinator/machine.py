@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ps import messages as m
 from ps.coordinator.epochs import Chronicle, Epochs
+from ps.coordinator.failures import Failures
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster, check_rows
 from ps.coordinator.rounds import Rounds, Script
@@ -44,7 +45,7 @@ class Coordinator:
         self._chronicle: Chronicle | None = None
         self._plan: Plan | None = None
         self._epochs: Epochs | None = None  # set while the generation trains
-        self._failures = 0
+        self._failures = Failures(course.mesh.max_failures)
         self._causes: list[str] = []  # of the recovery under way
         self._suspect_link: str | None = None
         self._troubled_since = self._assembled_at = 0.0
@@ -60,13 +61,12 @@ class Coordinator:
                 self._receive(event)
             case Received(member):
                 self._world.drop(member)
-            case Lost(member, reason) if self._roster.holds(member):
-                self._lose(member.rank, reason)
+            case Lost(member) if self._roster.holds(member):
+                self._lose(event)
             case Written(snapshot, at) if self._ledger:
                 self._ledger.written(snapshot, at)
             case Signalled(number):
-                patience = 0 if self._signal else self._mesh.heartbeat_timeout
-                self._signal = number, self._world.now() + patience
+                self._signal = number, self._world.now() + self._mesh.heartbeat_timeout
         if self._signal and (not self._epochs or self._world.now() >= self._signal[1]):
             raise Interrupted(self._signal[0])
         next(self._script, None)
@@ -83,6 +83,8 @@ class Coordinator:
                     self._next_generation()
             case m.Failed(kind, text):
                 raise revive(kind, text)
+            case m.Unfit(reason):
+                self._lose(Lost(event.member, reason, died=False))
             case m.Done() | m.Beat() | m.Held() | m.LinkDown() if (
                 message.generation != self._rounds.generation
             ):
@@ -115,6 +117,7 @@ class Coordinator:
         check_rows(censuses, self._course.validates)
         recalled = None if ledger.committed else self._world.recall(censuses)
         epochs = yield from self._restore(ledger, recalled)
+        del recalled  # a whole checkpoint, which the nodes now have
         self._epochs = epochs
         if ledger.committed:  # make up for the copies that were lost
             yield from epochs.save(Save.SNAPSHOT)
@@ -193,6 +196,7 @@ class Coordinator:
             source = "the snapshot at " if snapshot else "the checkpoint at " if step else ""
             self._report_recovery(f"{source}{progress}", step)
         self._furthest = step
+        self._failures.recovered(step)
         return epochs
 
     def _choose_plan(self, stored: Plan | None) -> Plan:
@@ -203,9 +207,10 @@ class Coordinator:
 
     # Setbacks
 
-    def _lose(self, rank: int, reason: str) -> None:
+    def _lose(self, lost: Lost) -> None:
+        rank = lost.member.rank
         self._note_trouble()
-        self._count_failure(f"{self._roster.places[rank]} was lost: {reason}")
+        self._count_failure(f"{self._roster.places[rank]} was lost: {lost.reason}", lost)
         if self._ledger:
             self._ledger.forget(rank)
         if self._roster.can_vouch_for(rank):
@@ -217,17 +222,14 @@ class Coordinator:
     def _note_trouble(self) -> None:
         if not self._causes and not self._suspect_link:
             self._troubled_since = self._world.now()
+        if self._epochs:
+            self._failures.trained_to(self._epochs.progress.base + self._epochs.progress.step)
 
-    def _count_failure(self, cause: str) -> None:
+    def _count_failure(self, cause: str, lost: Lost | None = None) -> None:
         self._suspect_link = None
-        self._failures += 1
-        if self._failures > self._mesh.max_failures:
-            raise ClusterError(
-                f"{cause}. That is failure {self._failures}, and max_failures="
-                f"{self._mesh.max_failures}"
-            )
+        hint = self._failures.count(cause, lost, self._roster.latest_incarnation)
         self._causes.append(cause)
-        self._world.notice(f"{cause}; recovering")
+        self._world.notice(f"{cause}; recovering{hint}")
 
     def _report_recovery(self, source: str, step: int) -> None:
         now = self._world.now()

@@ -56,6 +56,10 @@ class Roster:
         self.loading.add(rank)
         self._world.replace(self.places[rank].member)
 
+    @property
+    def latest_incarnation(self) -> int:
+        return self._incarnation
+
     def holds(self, member: Member) -> bool:
         return 0 <= member.rank < len(self.places) and self.places[member.rank].member == member
 

@@ -5,18 +5,36 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ps.errors import Interrupted
+
+
+class _Insisted(BaseException):
+    """Not an `Exception`, which a callback that it passes through might catch."""
+
 
 @contextmanager
-def diverted_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Take over both signals: PySpark's own handler would cancel every job of the application.
+def diverted_signals(handle: Callable[[int], None], hurry: Callable[[], None]) -> Iterator[None]:
+    """Takes over both signals: PySpark's own handler would cancel every job of the application.
 
-    Python gives signals to the main thread alone, so a fit on any other leaves them be.
+    The first goes to `handle`. Any later one calls `hurry` and raises `Interrupted`, wherever the
+    main thread is. Python gives signals to that thread alone, so a fit on another leaves them be.
     """
+    heard: list[int] = []
+
+    def handler(number: int, _: object) -> None:
+        heard.append(number)
+        if len(heard) > 1:
+            hurry()
+            raise _Insisted
+        handle(number)
+
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    previous = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
+    except _Insisted:
+        raise Interrupted(heard[-1]) from None
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, before in previous.items():
+            signal.signal(number, signal.SIG_DFL if before is None else before)

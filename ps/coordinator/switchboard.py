@@ -56,4 +56,4 @@ class Switchboard:
     def closed(self, link: Link, reason: str) -> None:
         if member := self._members.pop(link, None):
             del self._links[member]
-            self._post(Lost(member, reason))
+            self._post(Lost(member, reason, died=not reason.startswith("silent")))

@@ -28,6 +28,7 @@ class Received(NamedTuple):
 class Lost(NamedTuple):
     member: Member
     reason: str
+    died: bool = True  # its process seems to have ended abruptly
 
 
 class Written(NamedTuple):

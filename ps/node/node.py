@@ -1,6 +1,7 @@
 """A node's life: join the fit, load the rows, and obey until the coordinator hangs up."""
 
 import contextlib
+import errno
 from collections import deque
 from collections.abc import Iterable
 
@@ -16,28 +17,37 @@ from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.generation import Generation, Outfit
 from ps.node.memory import explain_shortage, keep_freed_memory
-from ps.node.monitor import Monitor, Superseded
+from ps.node.monitor import Superseded
 from ps.node.peers import Door
 from ps.node.ticket import Seat, Ticket
+from ps.node.watchdog import Watchdog, end_process
 from ps.recipe import Recipe
 from ps.shipping import unpickle_code
 from ps.versions import versions
 from ps.worker.spool import Chunk, spool_partition
 
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
-def run_node(ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None) -> None:
-    """Returns when the fit no longer wants this node, leaving no thread, socket or file."""
-    _Node(ticket, seat).run(rows)
+
+def run_node(
+    ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None, *, owns_process: bool = True
+) -> None:
+    """Returns when the fit no longer wants this node, leaving no thread, socket or file.
+
+    A node that `owns_process` kills it if it hangs for `step_timeout`.
+    """
+    _Node(ticket, seat, owns_process).run(rows)
 
 
 class _Node:
-    def __init__(self, ticket: Ticket, seat: Seat) -> None:
+    def __init__(self, ticket: Ticket, seat: Seat, owns_process: bool) -> None:
+        self._owns_process = owns_process
         self._ticket = ticket
         self._seat = seat
         self._network = Network(
             ticket.credentials, ticket.heartbeat_timeout, self._fail, self._beat
         )
-        self._monitor = Monitor(self._network)
+        self._monitor = Watchdog(self._network)
         self._orders: deque[tuple[int, m.Message, Payload]] = deque()
         self._control: Link | None = None
         self._outfit: Outfit | None = None
@@ -80,6 +90,8 @@ class _Node:
         if rows is not None:
             keep_freed_memory()
             worker = kit_for(recipe).worker(recipe, partition, seat.rank, device)
+        if recipe.mesh.step_timeout and worker:
+            recipe.model.register_forward_pre_hook(lambda *_: self._monitor.note_progress())
         control.send(m.Loaded(partition.census, str(device)))
         self._outfit = Outfit(
             rank=seat.rank,
@@ -106,7 +118,12 @@ class _Node:
                 self._generation = Generation(outfit, order)
                 continue
             assert self._generation
-            with contextlib.suppress(Superseded), explain_shortage(outfit.recipe):
+            timed = isinstance(order, m.Train | m.Validate)
+            with (
+                contextlib.suppress(Superseded),
+                explain_shortage(outfit.recipe),
+                self._monitor.limit(outfit.recipe.mesh.step_timeout if timed else None),
+            ):
                 self._generation.obey(order, payload)
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
@@ -124,8 +141,16 @@ class _Node:
         generation, outfit = self._generation, self._outfit
         if generation and outfit and outfit.worker:
             outfit.report(m.Beat(generation.number, outfit.worker.step), b"")
+        if outfit and (hang := self._monitor.find_hang()):
+            outfit.report(m.Unfit(hang), b"")
+            if self._owns_process:
+                end_process()
 
     def _fail(self, error: Exception) -> None:
         assert self._control
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            place = error.filename or self._seat.scratch or "its temporary directory"
+            self._control.send(m.Unfit(f"its disk is full or faulty: {error.strerror}, in {place}"))
+            return
         where = f"{self._role} {self._seat.rank} on {self._seat.host}"
         self._control.send(m.Failed(*describe(error, where)))

@@ -18,7 +18,7 @@ from ps.state.progress import Progress
 from ps.state.storage import Folder
 from ps.tables.blocks import Block
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 FIXED = "fixed.safetensors"  # frozen parameters, and the buffers as they were at the start
 
@@ -46,9 +46,10 @@ class Manifest(msgspec.Struct, frozen=True):
     plan: Plan
     censuses: tuple[Census, ...]
     checksums: dict[str, str]  # by file
+    format: int = 1  # as read. It repeats the envelope's, which no checksum covers
 
     def encode(self) -> bytes:
-        body = msgspec.json.encode(self)
+        body = msgspec.json.encode(msgspec.structs.replace(self, format=FORMAT))
         return msgspec.json.encode(_Envelope(FORMAT, checksum(body), msgspec.Raw(body)))
 
     @staticmethod
@@ -57,6 +58,8 @@ class Manifest(msgspec.Struct, frozen=True):
             envelope = msgspec.json.decode(data, type=_Envelope)
             if checksum(bytes(envelope.manifest)) != envelope.sha256:
                 raise StorageError(f"{MANIFEST} fails its checksum")
+            if msgspec.json.decode(envelope.manifest, type=_Version).format != envelope.format:
+                raise StorageError(f"{MANIFEST} has a damaged format number")
             if envelope.format > FORMAT:
                 raise SettingsError(
                     f"the checkpoint has format {envelope.format}, and this psmesh reads up to "
@@ -65,6 +68,10 @@ class Manifest(msgspec.Struct, frozen=True):
             return msgspec.json.decode(envelope.manifest, type=Manifest)
         except (UnicodeError, RecursionError, msgspec.DecodeError) as error:
             raise StorageError(f"{MANIFEST} is unreadable: {error}") from None
+
+
+class _Version(msgspec.Struct):
+    format: int = 1
 
 
 class _Envelope(msgspec.Struct):

@@ -1,16 +1,37 @@
 """`run.json`: where a run's nodes were, and what befell them. Only people and reports read it."""
 
+import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
+from ps.errors import StorageError
 from ps.mesh import Mesh, choices
 from ps.plan.model import Plan
 from ps.state.storage import Folder
 
 FILE = "run.json"
+
+
+class OptionalFile:
+    """A file that only people and reports read. If it cannot be written, one notice says so."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder = folder
+        self._name = name
+        self._warned = False
+
+    def write(self, data: bytes) -> bool:
+        try:
+            self._folder.write(self._name, data, durable=False)
+        except StorageError as error:
+            if not self._warned:
+                logging.getLogger("psmesh").warning("%s; the fit does not need that file", error)
+            self._warned = True
+            return False
+        return True
 
 
 class Node(msgspec.Struct):
@@ -37,7 +58,7 @@ class Entries(msgspec.Struct):
         """Empty if the file is missing or unreadable, since no training depends on it."""
         try:
             return msgspec.json.decode(folder.read(FILE) or b"", type=cls)
-        except (ValueError, RecursionError, msgspec.DecodeError):
+        except (ValueError, RecursionError, StorageError, msgspec.DecodeError):
             return cls()
 
 
@@ -45,7 +66,7 @@ class Journal:
     """It is written from the first plan on, so a fit that is refused changes nothing."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self._file = OptionalFile(folder, FILE)
         self._entries = Entries(notices=Entries.read(folder).notices)
 
     def describe(self, mesh: Mesh, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
@@ -65,4 +86,4 @@ class Journal:
             self._write()
 
     def _write(self) -> None:
-        self._folder.write(FILE, msgspec.json.encode(self._entries), durable=False)
+        self._file.write(msgspec.json.encode(self._entries))

@@ -6,6 +6,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 import msgspec
@@ -16,6 +17,8 @@ from ps.state.storage import Folder
 
 FILE = "lease.json"
 RENEWAL_SECONDS = 2.0
+_MAX_BYTES = 1024
+_RELEASED: set[str] = set()  # tokens of this process, whose files an outage may have left behind
 
 
 class Holder(msgspec.Struct):
@@ -31,8 +34,10 @@ class Lease:
     """The holder rewrites a file every few seconds. It is dead if its process is gone or, seen
     from another host, if the file stops changing. No two clocks are ever compared."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, make_room: Callable[[], None] = lambda: None) -> None:
+        """`make_room` is called if nobody holds the lease, yet it cannot be written."""
         self._folder = folder
+        self._make_room = make_room
         process = psutil.Process()
         self._me = Holder(
             secrets.token_hex(8), socket.gethostname(), process.pid, _start(process), _pid_space()
@@ -43,12 +48,17 @@ class Lease:
     def __enter__(self) -> Self:
         if (holder := self._read()) and self._is_alive(holder):
             raise self._taken(holder)
-        self._write()
+        try:
+            self._write()
+        except StorageError:
+            self._make_room()
+            self._write()
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
+        _RELEASED.add(self._me.token)
         self._thread.join()
         try:
             if not self._rival():
@@ -66,6 +76,8 @@ class Lease:
         return holder if holder and holder.token != self._me.token else None
 
     def _is_alive(self, holder: Holder) -> bool:
+        if holder.token in _RELEASED:
+            return False
         if (holder.host, holder.space) != (self._me.host, self._me.space):
             for _ in range(4):
                 time.sleep(RENEWAL_SECONDS)
@@ -90,10 +102,18 @@ class Lease:
                 continue  # if storage stays down, the next checkpoint says so
 
     def _read(self) -> Holder | None:
+        """A file that a crash has cut short is no claim."""
+        data = self._folder.read(FILE) or b""
         try:
-            return msgspec.json.decode(self._folder.read(FILE) or b"", type=Holder)
+            if len(data) <= _MAX_BYTES:
+                return msgspec.json.decode(data, type=Holder)
         except (ValueError, msgspec.DecodeError):
             return None
+        except RecursionError:
+            pass
+        raise StorageError(
+            f"{self._folder / FILE} is not a lease of psmesh's: if no fit runs there, delete it"
+        )
 
     def _write(self) -> None:
         self._folder.write(FILE, msgspec.json.encode(self._me), durable=False)

@@ -33,7 +33,10 @@ class Progress(Struct, frozen=True):
     @property
     def base(self) -> int:
         """The steps of all finished epochs."""
-        return sum(record["steps"] for record in self.history) - self.opened
+        step: int | None = self.history[-1].get("step") if self.history else 0
+        if step is None:  # the earliest checkpoints do not have it
+            step = sum(record["steps"] for record in self.history)
+        return step - self.opened
 
     @property
     def is_closed(self) -> bool:
@@ -44,10 +47,17 @@ class Progress(Struct, frozen=True):
         last = {record["epoch"]: record for record in self.history}
         return [record for epoch, record in last.items() if epoch < self.epoch]
 
+    def is_record_of(self, later: "Progress") -> bool:
+        """Does this stand at the close of one of `later`'s records?
+
+        The loss tells it from a record of that number which a recovery has undone.
+        """
+        count = len(self.history)
+        there = self.is_closed and 0 < count <= len(later.history)
+        return there and self.history[-1]["loss"] == later.history[count - 1]["loss"]
+
     def is_best_of(self, later: "Progress") -> bool:
-        """The loss tells it from a record of that number which a recovery has undone."""
-        there = self.is_closed and len(self.history) == later.best > 0
-        return there and self.history[-1]["loss"] == later.history[later.best - 1]["loss"]
+        return len(self.history) == later.best and self.is_record_of(later)
 
     def after(self, stop: int, seconds: float, answers: Sequence[Trained]) -> "Progress":
         """With one more leg, which ended at step `stop`."""

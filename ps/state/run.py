@@ -1,31 +1,31 @@
 """A run's directory: which checkpoint to go on from, and which to keep."""
 
-import json
 import logging
-import math
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ps import checks
-from ps.errors import ClusterError, Interrupted, MeshError, SettingsError, StorageError
-from ps.state.checkpoint import Checkpoint, Damaged, Manifest, is_ours
+from ps.errors import ClusterError, Interrupted, SettingsError, StorageError
+from ps.state.checkpoint import MANIFEST, Checkpoint, Damaged, Manifest, is_ours
+from ps.state.history import FILE as HISTORY
+from ps.state.history import HistoryFile, is_history
 from ps.state.lease import Lease
 from ps.state.parts import State
-from ps.state.progress import Record
+from ps.state.progress import Progress
 from ps.state.storage import Folder
 from ps.tables.blocks import Block
 
 log = logging.getLogger("psmesh")
 
 RESUME = ("auto", "never", "require")
-_CONTENTS = ("checkpoints", "metrics.jsonl", "model")
+_CONTENTS = ("checkpoints", HISTORY, "model")
 _ACCOUNTS = ("run.json", "report.html")  # of a run, and no sign that there is one
 _KEPT = 2
 
@@ -35,69 +35,78 @@ class Stored(NamedTuple):
     state: State
     fixed: dict[str, Tensor]
     blocks: Callable[..., Iterator[Block]]
+    name: str
 
 
 class Run:
-    def __init__(self, folder: Folder, lease: Lease, identity: dict[str, str], temporary: bool):
+    def __init__(self, folder: Folder, identity: dict[str, str], temporary: bool):
         self.folder = folder
-        self.lease = lease
+        self.lease = Lease(folder, make_room=self._remove_drafts)
+        self.history = HistoryFile(folder)
         self.identity = identity
         self.temporary = temporary
+        self.spared: set[str] = set()  # checkpoints that are not to be pruned
         self._checkpoints = folder / "checkpoints"
         self._damaged: set[str] = set()
+        self._opened: dict[str, Checkpoint] = {}  # so that each manifest is read once
         self._whole: set[Folder] = set()  # their tables need not be read through again
+        self._newest: Progress | None = None
 
-    def latest(self, suits: Callable[[Manifest], bool] = lambda _: True) -> Stored | None:
-        """The newest checkpoint that is whole, and that `suits`."""
-        for name, checkpoint in self._newest_first():
-            self._check_identity(checkpoint.manifest)
-            if suits(checkpoint.manifest):
-                with self._noting_damage(name):
-                    if checkpoint.folder not in self._whole:
-                        deque(checkpoint.blocks(), maxlen=0)
-                        self._whole.add(checkpoint.folder)
-                    state, fixed = checkpoint.state(), checkpoint.fixed()
-                    return Stored(checkpoint.manifest, state, fixed, checkpoint.blocks)
+    def latest(
+        self,
+        suits: Callable[[Manifest], bool] = lambda _: True,
+        merit: Callable[[Progress], float] | None = None,
+    ) -> Stored | None:
+        """Of the checkpoints that are whole and suit, the newest, or that of the most `merit`."""
+        found: Iterable[tuple[str, Checkpoint]] = self._suiting(suits)
+        if merit:
+            found = sorted(found, key=lambda each: -merit(each[1].manifest.progress))
+        for name, checkpoint in found:
+            with self._noting_damage(name):
+                if checkpoint.folder not in self._whole:
+                    deque(checkpoint.blocks(), maxlen=0)
+                    self._whole.add(checkpoint.folder)
+                state, fixed = checkpoint.state(), checkpoint.fixed()
+                return Stored(checkpoint.manifest, state, fixed, checkpoint.blocks, name)
         return None
 
     def new_checkpoint(self) -> Folder:
         self.lease.confirm()
         return self._checkpoints / f"{1 + max(map(int, self._names()), default=0):06d}"
 
+    def discard(self, draft: Folder) -> None:
+        """Removes a checkpoint that will never be finished. If that fails, the next fit does it."""
+        with suppress(StorageError):
+            if MANIFEST not in draft.names():
+                self._checkpoints.delete(draft.path.rpartition("/")[2])
+
     def finished(self, checkpoint: Folder) -> None:
         """Keep the newest few; the newest from an epoch's end, which suits any worker count; and
         the best that early stopping would return from any of those."""
         self._whole.add(checkpoint)
         whole = {name: found.manifest.progress for name, found in self._newest_first()}
+        self._newest = next(iter(whole.values()), None)
         kept = [*list(whole)[:_KEPT], *[name for name in whole if not whole[name].step][:1]]
         for later in [whole[name] for name in kept]:
             kept += [name for name in whole if whole[name].is_best_of(later)][:1]
-        for name in set(self._names()) - set(kept):
+        for name in set(self._names()) - set(kept) - self.spared:
+            self._opened.pop(name, None)
             self._checkpoints.delete(name)
-
-    def write_history(self, history: Sequence[Record]) -> None:
-        def strict(value: object) -> object:  # JSON has no NaN
-            return None if isinstance(value, float) and not math.isfinite(value) else value
-
-        lines = [json.dumps({k: strict(v) for k, v in record.items()}) + "\n" for record in history]
-        self.folder.write("metrics.jsonl", "".join(lines).encode(), durable=False)
 
     def advice(self) -> str | None:
         """How to go on after a failure, if there is a checkpoint to go on from."""
-        try:
-            newest = next(self._newest_first(), None)
-        except MeshError:
-            return None
-        if newest is None:
+        if self._newest is None:
             return None
         how = f" with run_dir={str(self.folder)!r}" if self.temporary else " with resume='auto'"
-        return f"To resume from {newest[1].manifest.progress}, run the same job again{how}"
+        return f"To resume from {self._newest}, run the same job again{how}"
 
     def start(self, resume: str) -> Stored | None:
         if resume == "never":
             self._set_aside("resume='never'")
             return None
-        stored = self.latest()
+        if stored := self.latest():
+            self._newest = stored.manifest.progress
+            self._remove_drafts()
         if stored is None and self._damaged:
             raise StorageError(
                 f"every checkpoint in {self._checkpoints} is damaged: restore one, or start "
@@ -106,7 +115,7 @@ class Run:
         if stored is None and resume == "require":
             raise SettingsError(f"resume='require', but {self.folder} holds no checkpoint")
         if stored is None and (contents := self._contents()):
-            if "model" in contents or not self._holds_only_drafts():
+            if "model" in contents or not self._is_unfinished_start():
                 raise self.refusal(f"{' and '.join(contents)}, but no checkpoint to go on from")
             self._set_aside("no checkpoint was finished")
         return stored
@@ -117,6 +126,12 @@ class Run:
             "that run aside and start again"
         )
 
+    def _suiting(self, suits: Callable[[Manifest], bool]) -> Iterator[tuple[str, Checkpoint]]:
+        for name, checkpoint in self._newest_first():
+            self._check_identity(checkpoint.manifest)
+            if suits(checkpoint.manifest):
+                yield name, checkpoint
+
     def _check_identity(self, manifest: Manifest) -> None:
         for key, stored in manifest.identity.items():
             if (given := self.identity.get(key, stored)) != stored:
@@ -126,14 +141,20 @@ class Run:
     def _contents(self) -> list[str]:
         return [name for name in self.folder.names() if name in _CONTENTS]
 
-    def _holds_only_drafts(self) -> bool:
-        """As a fit leaves them that dies while it writes its first checkpoint."""
-        names = self._checkpoints.names()
-        return (
-            bool(names)
-            and len(names) == len(self._names())
-            and all(is_ours(file) for name in names for file in (self._checkpoints / name).names())
-        )
+    def _is_unfinished_start(self) -> bool:
+        """Is all that is here what a fit leaves that ends before its first checkpoint is whole?"""
+        history = self.folder.read(HISTORY)
+        only_drafts = len(self._drafts()) == len(self._checkpoints.names())
+        return only_drafts and (history is None or is_history(history))
+
+    def _drafts(self) -> list[str]:
+        files = {name: (self._checkpoints / name).names() for name in self._names()}
+        return [n for n, each in files.items() if MANIFEST not in each and all(map(is_ours, each))]
+
+    def _remove_drafts(self) -> None:
+        """Frees the space that a driver took which died while it wrote a checkpoint."""
+        for name in self._drafts():
+            self._checkpoints.delete(name)
 
     def _set_aside(self, why: str) -> None:
         if contents := self._contents():
@@ -152,8 +173,9 @@ class Run:
             checkpoint = None
             if name not in self._damaged:
                 with self._noting_damage(name):
-                    checkpoint = Checkpoint.open(self._checkpoints / name)
+                    checkpoint = self._opened.get(name) or Checkpoint.open(self._checkpoints / name)
             if checkpoint:
+                self._opened[name] = checkpoint
                 yield name, checkpoint
 
     @contextmanager
@@ -168,13 +190,19 @@ class Run:
 
 
 @contextmanager
-def open_run(location: str | PathLike[str] | None, identity: dict[str, str]) -> Iterator[Run]:
-    """Hold `location`, or a temporary directory that stays only if there is a reason to resume."""
+def open_run(
+    location: str | PathLike[str] | None, identity: dict[str, str], timeout: float = 30.0
+) -> Iterator[Run]:
+    """Hold `location`, or a temporary directory that stays only if there is a reason to resume.
+
+    Storage that does not answer is reported within `timeout` seconds.
+    """
     folder = Folder.at(tempfile.mkdtemp(prefix="psmesh-run-") if location is None else location)
+    folder.timeouts.seconds = timeout
+    run = Run(folder, identity, temporary=location is None)
     keep = location is not None
     try:
-        with Lease(folder) as lease:
-            run = Run(folder, lease, identity, temporary=location is None)
+        with run.lease:
             try:
                 yield run
             except (ClusterError, Interrupted, StorageError) as error:
@@ -182,6 +210,11 @@ def open_run(location: str | PathLike[str] | None, identity: dict[str, str]) -> 
                     keep = True
                     error.args = (f"{error}. {advice}",)
                 raise
+            except KeyboardInterrupt:
+                folder.timeouts.hurried = True
+                raise
+            finally:
+                run.history.flush()
     finally:
         if not keep:
             shutil.rmtree(folder.path, ignore_errors=True)

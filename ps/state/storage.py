@@ -1,41 +1,43 @@
 """A folder on any file system that `pyarrow.fs` knows."""
 
+import mmap
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from ps.errors import SettingsError, StorageError
+from ps.errors import StorageError
 from ps.messages import Payload
+from ps.state.locations import open_location
+from ps.state.timeouts import Call, Timeouts
+
+T = TypeVar("T")
+
+_OBJECT_STORES = ("s3", "gcs")  # an object appears whole, and there is no rename
+_PIECE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Folder:
+    """Every method raises `StorageError` if storage fails, or stops answering."""
+
     system: fs.FileSystem = field(compare=False)
     path: str
     label: str  # for messages: without the credentials and options that a URI may hold
+    timeouts: Timeouts = field(compare=False, default_factory=Timeouts)  # shared with subfolders
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "Folder":
-        if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
-            raise SettingsError(f"expected a path or a URI, not {location!r}")
-        scheme, is_uri, _ = text.partition("://")
-        if not is_uri:
-            path = os.path.abspath(os.path.expanduser(text))
-            return cls(fs.LocalFileSystem(), path, path)
-        try:
-            system, path = fs.FileSystem.from_uri(text)
-        except (OSError, pa.ArrowException) as error:
-            why = str(error).replace(text, "it")
-            raise SettingsError(f"cannot use this {scheme}:// URI: {why}") from None
-        return cls(system, path.rstrip("/"), f"{scheme}://{path.rstrip('/')}")
+        return cls(*open_location(location))
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.system, f"{self.path}/{name}", f"{self.label}/{name}")
+        return replace(self, path=f"{self.path}/{name}", label=f"{self.label}/{name}")
 
     def __str__(self) -> str:
         return self.label
@@ -45,69 +47,119 @@ class Folder:
         return self.path if self.system.type_name == "local" else None
 
     def names(self) -> list[str]:
-        with self._failing("list"):
-            found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        selector = fs.FileSelector(self.path, allow_not_found=True)
+        found = self._call("list", lambda _: self.system.get_file_info(selector))
         return sorted(info.base_name for info in found)
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
-        with (
-            (self / name)._failing("read"),
-            suppress(FileNotFoundError),
-            self.system.open_input_file(f"{self.path}/{name}") as file,
-        ):
-            data: bytes = file.read()
-            return data
-        return None
+        target = self / name
+
+        def read(call: Call) -> bytes | None:
+            with suppress(FileNotFoundError), self.system.open_input_file(target.path) as file:
+                call.expect(file.size())
+                data: bytes = file.read()
+                return data
+            return None
+
+        return target._call("read", read)
 
     def stream(self, name: str) -> Iterator[bytes]:
-        with (
-            (self / name)._failing("read"),
-            self.system.open_input_file(f"{self.path}/{name}") as file,
-        ):
-            yield from iter(lambda: file.read(16 << 20), b"")
+        target, place = self / name, 0
+        # Not closed here, as that would wait for a read that hangs. It closes when it is freed.
+        file = target._call("read", lambda _: self.system.open_input_file(target.path))
+
+        def read(call: Call) -> bytes:
+            call.expect(size := min(_PIECE_BYTES, file.size() - place))
+            return file.read_at(size, place) if size > 0 else b""
+
+        while piece := target._call("read", read):
+            place += len(piece)
+            yield piece
 
     def write(self, name: str, data: Payload | Iterator[Payload], *, durable: bool = True) -> None:
         """All or nothing: a reader finds the old file or the new one."""
-        target = f"{self.path}/{name}"
-        with (self / name)._failing("write"):
+
+        def write(call: Call) -> None:
             if self.system.type_name in _OBJECT_STORES:
-                self._put(target, data)
-                return
-            self.system.create_dir(self.path)
-            draft = f"{self.path}/.{name}.{secrets.token_hex(4)}"
+                whole = _gather(data, call) if isinstance(data, Iterator) else data
+                self._upload(name, whole, call)
+            else:
+                pieces = data if isinstance(data, Iterator) else [data]
+                self._write_and_rename(name, pieces, durable, call)
+
+        (self / name)._call("write", write, repeatable=not isinstance(data, Iterator))
+
+    def append(self, name: str, data: bytes) -> None:
+        """Adds all of `data` to a local file, or none of it."""
+
+        def append(_: Call) -> None:
+            size = os.path.getsize(path := f"{self.path}/{name}")
             try:
-                self._put(draft, data)
-                self._sync(draft, durable)
-                self.system.move(draft, target)
-                self._sync(self.path, durable)
+                with open(path, "ab") as file:
+                    file.write(data)
             except OSError:
-                with suppress(OSError):
-                    self.system.delete_file(draft)
+                os.truncate(path, size)
                 raise
+
+        (self / name)._call("write", append, repeatable=False)
 
     def delete(self, name: str) -> None:
         """A file or a whole folder, if it exists."""
-        path = f"{self.path}/{name}"
-        with (self / name)._failing("delete"), suppress(FileNotFoundError):
-            is_file = self.system.get_file_info(path).is_file
-            (self.system.delete_file if is_file else self.system.delete_dir)(path)
+        target = self / name
+
+        def delete(call: Call) -> None:
+            with suppress(FileNotFoundError):
+                is_file = self.system.get_file_info(target.path).is_file
+                call.expect()
+                (self.system.delete_file if is_file else self.system.delete_dir)(target.path)
+
+        target._call("delete", delete)
 
     def move(self, name: str, to: "Folder") -> None:
         source, target = self / name, to / name
-        with source._failing("move"):
-            self.system.create_dir(to.path)
-            is_file = self.system.get_file_info(source.path).is_file
-            if is_file or self.system.type_name not in _OBJECT_STORES:
-                self.system.move(source.path, target.path)
-                return
-        for child in source.names():
-            source.move(child, target)
-        self.delete(name)
 
-    def _put(self, path: str, data: Payload | Iterator[Payload]) -> None:
-        with self.system.open_output_stream(path, compression=None) as file:
-            file.writelines(data if isinstance(data, Iterator) else [data])
+        def rename(call: Call) -> bool:
+            self.system.create_dir(to.path)
+            found = self.system.get_file_info(source.path)
+            if not found.is_file and self.system.type_name in _OBJECT_STORES:
+                return False
+            call.expect(found.size or 0)
+            self.system.move(source.path, target.path)
+            return True
+
+        if not source._call("move", rename, repeatable=False):
+            for child in source.names():
+                source.move(child, target)
+            self.delete(name)
+
+    def _upload(self, name: str, data: Payload, call: Call) -> None:
+        """pyarrow commits an object when its stream closes, and cannot abort. So nothing that
+        could raise happens while it is open: the data is at hand, and this thread gets no signal.
+        """
+        call.expect(len(data))
+        with self.system.open_output_stream(f"{self.path}/{name}", compression=None) as file:
+            file.write(data)
+
+    def _write_and_rename(
+        self, name: str, pieces: Iterable[Payload], durable: bool, call: Call
+    ) -> None:
+        self.system.create_dir(self.path)
+        draft = f"{self.path}/.{name}.{secrets.token_hex(4)}"
+        try:
+            with self.system.open_output_stream(draft, compression=None) as file:
+                for piece in pieces:
+                    call.expect(len(piece))
+                    file.write(piece)
+                call.expect(file.tell())
+            self._sync(draft, durable)
+            call.expect()
+            self.system.move(draft, f"{self.path}/{name}")
+        except BaseException:
+            with suppress(OSError):
+                self.system.delete_file(draft)
+            raise
+        self._sync(self.path, durable)
 
     def _sync(self, path: str, durable: bool) -> None:
         if durable and self.local_path:
@@ -117,12 +169,18 @@ class Folder:
             finally:
                 os.close(descriptor)
 
-    @contextmanager
-    def _failing(self, verb: str) -> Iterator[None]:
+    def _call(self, verb: str, work: Callable[[Call], T], *, repeatable: bool = True) -> T:
         try:
-            yield
+            return self.timeouts.run(f"{verb} {self}", work, repeatable=repeatable)
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"cannot {verb} {self}: {error}") from None
 
 
-_OBJECT_STORES = ("s3", "gcs")  # an object appears whole, and there is no rename
+def _gather(pieces: Iterable[Payload], call: Call) -> Payload:
+    """Joins the pieces in a temporary file, since they may not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        for piece in pieces:
+            call.expect(len(piece))
+            file.write(piece)
+        file.flush()
+        return memoryview(mmap.mmap(file.fileno(), 0)) if file.tell() else b""

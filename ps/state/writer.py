@@ -23,12 +23,13 @@ class _Draft:
     checksums: dict[str, str] = field(default_factory=dict)
     manifest: Manifest | None = None
     parts: int = 0
+    open: bool = True  # until it is finished, or given up
     spans: deque[Span] = field(default_factory=deque)  # of tables, still to be stored
     excerpts: dict[int, Payload] = field(default_factory=dict)  # of the first of those, by owner
 
 
 class CheckpointWriter:
-    """A draft that never completes has no manifest, so it is no checkpoint, and is pruned."""
+    """A draft that cannot be completed has no manifest, so it is no checkpoint, and is removed."""
 
     def __init__(
         self,
@@ -63,20 +64,28 @@ class CheckpointWriter:
         self._thread.submit(lambda: None).result()
 
     def close(self) -> None:
+        self._thread.submit(self._give_up)
         self._thread.shutdown()
 
     def _submit(self, snapshot: int, add: Callable[[_Draft], None]) -> None:
         def work() -> None:
             try:
                 if self._draft is None or self._draft.snapshot < snapshot:
+                    self._give_up()
                     self._draft = _Draft(snapshot, self._run.new_checkpoint())
-                if self._draft.snapshot == snapshot:
+                if self._draft.snapshot == snapshot and self._draft.open:
                     add(self._draft)
                     self._finish(self._draft)
             except Exception as error:
                 self._failed(error)
+                self._give_up()
 
         self._thread.submit(work)
+
+    def _give_up(self) -> None:
+        if self._draft and self._draft.open:
+            self._draft.open = False
+            self._run.discard(self._draft.folder)
 
     def _add_part(self, draft: _Draft, rank: int, packed: Payload) -> None:
         self._store(draft, part_file(rank), packed)
@@ -105,5 +114,6 @@ class CheckpointWriter:
         if draft.manifest and draft.parts == draft.manifest.plan.nodes and not draft.spans:
             manifest = msgspec.structs.replace(draft.manifest, checksums=draft.checksums)
             draft.folder.write(MANIFEST, manifest.encode(), durable=not self._run.temporary)
+            draft.open = False
             self._run.finished(draft.folder)
             self._written(draft.snapshot)

@@ -1,6 +1,7 @@
 """What runs inside a Spark task."""
 
 import os
+import shutil
 import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -43,8 +44,14 @@ def take_seat(rank: int, incarnation: int) -> Seat:
         host=socket.gethostname(),
         executor=str(os.getppid()),  # each executor forks its Python workers from one daemon
         gpu=claim_resources(turn=rank),
-        scratch=os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None,
+        scratch=_roomiest_disk(),
     )
+
+
+def _roomiest_disk() -> str | None:
+    """Of the executor's local directories, that with the most free space."""
+    folders = filter(os.path.isdir, os.environ.get("SPARK_LOCAL_DIRS", "").split(","))
+    return max(folders, key=lambda folder: shutil.disk_usage(folder).free, default=None)
 
 
 def claim_resources(turn: int) -> str | None:

@@ -1,11 +1,13 @@
 """Filling the page. The template escapes every value, so users' text stays text."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 from rich.filesize import decimal
 
+from ps import MeshError
 from ps.state.journal import Entries
 from ps.state.progress import Record, returned
 from ps.state.storage import Folder
@@ -19,6 +21,14 @@ FILE = "report.html"
 
 
 def write_report(folder: Folder) -> None:
+    """Writes the report at the end of a fit, whose result must not be lost if that fails."""
+    try:
+        folder.write(FILE, render_report(folder), durable=False)
+    except MeshError as error:
+        logging.getLogger("psmesh").warning("there is no %s: %s", FILE, error)
+
+
+def render_report(folder: Folder) -> bytes:
     """From the run's `metrics.jsonl` and, if it has one, its `run.json`."""
     records, entries = read_records(folder), Entries.read(folder)
     environment = jinja2.Environment(
@@ -44,7 +54,7 @@ def write_report(folder: Folder) -> None:
         diagram=draw_mesh(entries),
         recovered=[record for record in records if record.get("recoveries")],
     )
-    folder.write(FILE, page.encode(errors="replace"), durable=False)
+    return page.encode(errors="replace")
 
 
 def _scores(record: Record) -> dict[str, str]:

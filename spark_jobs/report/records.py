@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ps import SettingsError, StorageError
+from ps.state.history import FILE as HISTORY
 from ps.state.progress import Record
 from ps.state.storage import Folder
-
-HISTORY = "metrics.jsonl"
 
 
 def read_records(folder: Folder) -> list[Record]:

@@ -241,7 +241,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(tmp_path):
             run(tmp_path, 2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert before.items() <= contents(tmp_path / "checkpoints").items()
+    assert before == contents(tmp_path / "checkpoints")
     assert_same_bits(run(tmp_path, 2).model, run(None, 2).model)
 
 

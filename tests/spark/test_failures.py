@@ -51,6 +51,14 @@ def test_lost_python_workers(rows, undisturbed, tmp_path, fault, victims):
     assert_same_bits(result.model, undisturbed)
 
 
+def test_a_python_worker_that_hangs_is_ended(rows, undisturbed, tmp_path):
+    layer = Saboteur(tmp_path, {18: signal.pause})
+    result = fit(rows, layer, mesh={"step_timeout": 3})
+    (hung,) = layer.struck()
+    eventually(lambda: is_gone(hung))
+    assert_same_bits(result.model, undisturbed)
+
+
 KILLED_EXECUTOR_THEN_DRIVER = """
 import os, sys
 from pyspark.sql import SparkSession

@@ -6,11 +6,13 @@ import pandas as pd
 import pytest
 import torch
 
+from ps.state.locations import resolve
 from spark_jobs import load
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.formats import Reading
+from spark_jobs.job.outputs import Output
 from spark_jobs.job.sources import read_sources
-from tests.support.spark import ROOT
+from tests.support.spark import ROOT, local_frame
 
 pytestmark = pytest.mark.spark
 
@@ -41,6 +43,28 @@ def test_predictions_in_csv_keep_the_input_and_replace_nothing(psmesh, tmp_path)
     torch.testing.assert_close(torch.tensor(found.probability), logits().softmax(1))
     for taken in ("~/out.csv.gz", "~/rows.txt", "~"):
         assert "already exists" in psmesh("predict", MODEL, *ROWS, taken, status=2)
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text(spark, tmp_path):
+    formulas, plain = ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1"], ["-1.5", "+2", "-", "a=b"]
+    rows = local_frame(spark, [(text, -1) for text in formulas + plain], "`=a` string, b int")
+    Output.at(str(tmp_path / "out.csv"), None).write(rows.coalesce(1))
+    found = pd.read_csv(next((tmp_path / "out.csv").glob("*.csv")))
+    assert list(found["'=a"]) == [f"'{text}" for text in formulas] + plain
+    assert set(found.b) == {-1}
+
+
+def test_an_unknown_scheme_is_refused_with_a_hint(psmesh):
+    for paths in (["s4://bucket/rows", "~/out"], ["~/rows.txt", "s4:/out"]):
+        assert "no file system for the scheme 's4'" in psmesh("predict", MODEL, *paths, status=2)
+
+
+def test_sparks_settings_say_what_a_uri_means(spark):
+    spark.conf.set("fs.defaultFS", "hdfs://names:9000")
+    try:
+        assert resolve("hdfs:/runs") == "hdfs://names:9000/runs"
+    finally:
+        spark.conf.unset("fs.defaultFS")
 
 
 def test_libsvm_is_read_at_the_models_width(psmesh, spark, tmp_path):

@@ -25,6 +25,20 @@ def test_backslashes_are_never_misread(path):
         parse_job(f'[data]\ntrain = "{path}"'.encode(), "job")
 
 
+@pytest.mark.parametrize("part", ["a.", '"a" . ', "'.'."])
+def test_a_key_of_thousands_of_parts_is_refused(part):
+    with pytest.raises(SettingsError, match="line 2, has a key of over 32"):
+        parse_job(f"[train]\n{part * 16_000}a = 1".encode(), "job")
+    assert len(parse_job(f"model.a = {[0.5] * 16_000}".encode(), "job")["model"]["a"]) == 16_000
+
+
+def test_step_timeout_is_a_setting_of_the_mesh():
+    trainer = make_trainer(parse_job(JOB.encode(), "job", ["mesh.step_timeout=90"]))
+    assert trainer._recipe.mesh.step_timeout == 90
+    with pytest.raises(SettingsError, match="step_timeout must be a number above 0"):
+        make_trainer(parse_job(JOB.encode(), "job", ["mesh.step_timeout=0"]))
+
+
 def test_overrides():
     overrides = ["train.epochs=5", "train.run_dir=s3://a/b?c=d", "model.sizes=[1, 2]"]
     tables = parse_job(JOB.encode(), "job", overrides)

@@ -136,6 +136,7 @@ def test_a_malformed_manifest_with_a_right_checksum(edits):
 
 
 def test_a_later_format_is_refused_rather_than_passed_over():
-    data = (STORED / "manifest.json").read_bytes().replace(b'"format":1', b'"format":99')
+    body = b'{"format":99}'
+    data = b'{"format":99,"sha256":"%s","manifest":%s}' % (checksum(body).encode(), body)
     with pytest.raises(SettingsError, match="format 99"):
         Manifest.decode(data)

@@ -1,0 +1,121 @@
+"""Reads a path or a URI as Spark does, and finds the `pyarrow.fs` file system that holds it."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, unquote
+
+from ps.errors import SettingsError
+
+Settings = Callable[[str], str | None]
+
+DBFS_MOUNT = "/dbfs"
+_URI = re.compile(r"([a-z][a-z\d+.-]*):(?://([^/]*)|(?=/))(.*)", re.I | re.S)
+_S3A = ("s3a", "s3n")
+_HDFS = ("hdfs", "viewfs")
+_HINT = (
+    "use a local path, or a URI that begins with file:, s3a://, s3://, gs://, abfss://, hdfs: or "
+    "viewfs:"
+)
+_hadoop: list[Settings] = []
+
+
+def use_hadoop_settings(settings: Settings) -> None:
+    """Gives this module a way to look up settings such as `fs.defaultFS`."""
+    _hadoop[:] = [settings]
+
+
+def resolve(location: str | os.PathLike[str]) -> str:
+    """An absolute local path, or a URI in pyarrow's spelling. It may hold credentials."""
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
+        raise SettingsError(f"expected a path or a URI, not {location!r}")
+    if not (uri := _URI.fullmatch(text)):
+        if re.match(r"(file|dbfs|hdfs|viewfs|s3[an]?|gs|abfss?):", text, re.I):
+            raise SettingsError(f"{text} has a scheme, so its path must begin with a slash")
+        return os.path.abspath(os.path.expanduser(text))
+    scheme, host, path = uri[1].lower(), uri[2] or "", uri[3]
+    if scheme == "file":
+        return _local(host, path)
+    if scheme == "dbfs":
+        return _dbfs(f"/{host}{path}")
+    if not host and (default := _URI.fullmatch(_setting("fs.defaultFS") or "")):
+        host = default[2] or "" if default[1] == scheme else ""
+    if not host and scheme not in _HDFS and uri[2] is None:
+        raise SettingsError(f"{scheme}:{path} names no host or bucket: {_HINT}")
+    path, _, query = path.partition("?")
+    if scheme in _S3A:
+        scheme, path = "s3", quote(path)
+    return f"{scheme}://{host}{quote(path, safe='/%=:@+,')}{'?' * bool(query)}{query}"
+
+
+def open_location(location: str | os.PathLike[str]) -> tuple[Any, str, str]:
+    """The file system, the path in it, and a name for messages that holds no credentials."""
+    import pyarrow as pa
+    from pyarrow import fs
+
+    text = resolve(location)
+    if not (uri := _URI.fullmatch(text)):
+        return fs.LocalFileSystem(), text, text
+    scheme, host = os.fspath(location).partition(":")[0], uri[2].rpartition("@")[2]
+    try:
+        if uri[1] in _HDFS and not host:
+            system, path = fs.HadoopFileSystem("default", 0), unquote(uri[3])
+        elif scheme.lower() in _S3A and "?" not in text and (options := _s3a_options(host)):
+            if not options.keys() & {"endpoint_override", "region"}:
+                options["region"] = fs.resolve_s3_region(host)
+            system, path = fs.S3FileSystem(**options), host + unquote(uri[3])
+        else:
+            system, path = fs.FileSystem.from_uri(text)
+    except (OSError, ImportError, pa.ArrowException) as error:
+        why = str(error).replace(text, "it")
+        if "Unrecognized filesystem" in why:
+            why = _HINT
+        elif uri[1] in _HDFS:
+            why += ". pyarrow needs HADOOP_HOME, and CLASSPATH from `hadoop classpath --glob`"
+        raise SettingsError(f"cannot use this {scheme}:// URI: {why}") from None
+    path = path.rstrip("/")
+    return system, path, f"{scheme}://{host if uri[1] in _HDFS else ''}{path}"
+
+
+def _setting(name: str) -> str | None:
+    return _hadoop[0](name) if _hadoop else None
+
+
+def _local(host: str, path: str) -> str:
+    if host not in ("", "localhost") or not path:
+        raise SettingsError(f"file://{host}{path} names a host: write file:///{host}{path}")
+    # Spark takes "%20" as it stands. It is an escape only where that names an existing folder.
+    escaped = re.match(".*%[^/]*", path)
+    if escaped and not os.path.exists(escaped[0]) and os.path.exists(unquote(escaped[0])):
+        path = unquote(path)
+    return os.path.abspath(path)
+
+
+def _dbfs(path: str) -> str:
+    """Databricks mounts DBFS at /dbfs, and Unity Catalog's volumes at /Volumes."""
+    path = os.path.normpath("/" + path.lstrip("/"))
+    if not os.path.isdir(DBFS_MOUNT):
+        raise SettingsError(
+            f"dbfs:{path} needs Databricks' mount at {DBFS_MOUNT}, which this host lacks: {_HINT}"
+        )
+    return path if path.startswith("/Volumes/") else DBFS_MOUNT + path
+
+
+def _s3a_options(bucket: str) -> dict[str, str]:
+    """pyarrow's options for the endpoint and the keys that Spark would use for this bucket."""
+
+    def setting(name: str) -> str:
+        return _setting(f"fs.s3a.bucket.{bucket}.{name}") or _setting(f"fs.s3a.{name}") or ""
+
+    protocol, _, endpoint = setting("endpoint").rstrip("/").rpartition("://")
+    plain = setting("connection.ssl.enabled").lower() == "false"
+    options = {
+        "endpoint_override": endpoint,
+        "scheme": protocol or "http" * plain,
+        "region": setting("endpoint.region"),
+        "access_key": setting("access.key"),
+        "secret_key": setting("secret.key"),
+        "session_token": setting("session.token"),
+    }
+    return {name: value for name, value in options.items() if value}

@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,15 +14,22 @@ from ps.errors import MeshError, SettingsError
 from ps.tables.layers import large_tables
 from ps.tables.remote import Remote
 
-_SEEDING = threading.Lock()  # torch has one generator, and two fits may start at once
+_SEEDING = threading.RLock()  # torch has one generator, and two fits may start at once
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds torch's generator for the block, and then puts it back as it was."""
+    with _SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
     """A copy of `model` on the CPU, or what the function makes from `seed`."""
     original = model
     if callable(model) and not isinstance(model, nn.Module):
-        with _SEEDING, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(checks.whole("seed", seed, 0))
+        with seeded(checks.whole("seed", seed, 0)):
             try:
                 original = model()
             except MeshError:
@@ -48,14 +56,18 @@ def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Mod
 def _check(model: nn.Module) -> None:
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
         raise SettingsError("a TorchScript module cannot be sent to executors: pass the plain one")
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        raise SettingsError("the model has lazy layers: run one batch through it first")
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise SettingsError(
                 f"{name} has a gradient hook, which torch drops from every copy: register it in "
                 "the model's first `forward`"
             )
+
+
+def lazy_names(model: nn.Module) -> list[str]:
+    """The parameters and buffers that have yet to take their size from a batch."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]
 
 
 def skeleton(model: nn.Module) -> nn.Module:
@@ -66,7 +78,10 @@ def skeleton(model: nn.Module) -> nn.Module:
 
 def copy_but(model: nn.Module, shared: Iterable[nn.Parameter]) -> nn.Module:
     """A copy, in which only the `shared` parameters have the original's memory."""
-    return copy.deepcopy(model, _twins(shared))
+    blank: Any = nn.UninitializedBuffer  # torch cannot copy these
+    lazy = filter(nn.parameter.is_lazy, model.buffers())
+    blanks = {id(buffer): blank(dtype=buffer.dtype) for buffer in lazy}
+    return copy.deepcopy(model, blanks | _twins(shared))
 
 
 def _twins(parameters: Iterable[nn.Parameter]) -> dict[int, Any]:

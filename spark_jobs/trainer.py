@@ -1,6 +1,9 @@
 """The trainer: a model and a DataFrame in, a `Result` out."""
 
+import functools
 import inspect
+import logging
+import math
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -14,24 +17,30 @@ from torch import nn
 from ps import Mesh, SettingsError, checks
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit
-from ps.modules import build_model
+from ps.modules import build_model, copy_but, lazy_names
 from ps.passes.feed import Collate
 from ps.passes.forward import float_type
 from ps.passes.losses import OWN, Objective
 from ps.passes.metrics import name_metrics
 from ps.recipe import Recipe, default_optimizer
+from ps.state.checkpoint import Manifest
 from ps.state.progress import Record
-from ps.state.run import check_resume, open_run
+from ps.state.run import Run, check_resume, open_run
 from ps.stopping import EarlyStopping
+from ps.tables.layers import find_tables, large_tables
+from spark_jobs import rehearsal
 from spark_jobs.columns import select
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
 from spark_jobs.display import Display
 from spark_jobs.launch.launcher import SparkLauncher
+from spark_jobs.launch.slots import choose_workers
 from spark_jobs.report import write_report
 from spark_jobs.result import Result
 from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder
+
+log = logging.getLogger("psmesh")
 
 
 class Trainer:
@@ -82,11 +91,12 @@ class Trainer:
         self._run_dir = run_dir
         self._resume = resume
         self._builder = Builder.of(model)
-        objective = Objective(
+        self._objective = objective = Objective(
             OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
         )
-        self._recipe = Recipe(
-            model=build_model(model, seed),
+        self._model = build_model(model, seed)
+        self._make_recipe = functools.partial(
+            Recipe,
             objective=objective,
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,
@@ -103,10 +113,17 @@ class Trainer:
             metrics=name_metrics(() if metrics is None else metrics, objective),
             mesh=Mesh() if mesh is None else mesh,
         )
+        if not lazy_names(self._model):  # else the first rows must size it, in `fit`
+            self._recipe = self._make_recipe(model=self._model)
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        raise SettingsError("the model has lazy layers: run one batch through it first")
 
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
-        inputs, recipe = self._describe(df, validation), self._recipe
+        inputs = self._describe(df, validation)
+        recipe, inputs = self._rehearse(df, inputs)
         rows = select.tagged_rows(df, validation, inputs, recipe.seed)
         decoder = Decoder(inputs, self._skip_invalid)
         launcher = SparkLauncher(rows, decoder, recipe.mesh, recipe.batch_size)
@@ -120,16 +137,14 @@ class Trainer:
             ):
                 validates = validation is not None
                 fitted = fit(
-                    recipe.fed(make_feed(inputs, self._collate)),
-                    launcher,
-                    run,
-                    display,
-                    validates=validates,
-                    resume=self._resume,
+                    recipe, launcher, run, display, validates=validates, resume=self._resume
                 )
-                trained = self._finish(fitted, inputs)
+                if isinstance(validation, float):
+                    _check_held_out(run, validation)
+                trained = self._finish(recipe, fitted, inputs)
                 if not run.temporary:
-                    saved.save(trained, run.folder / "model")
+                    if not saved.holds(run.folder / "model", trained.history):
+                        saved.save(trained, run.folder / "model")
                     write_report(run.folder)
         except Interrupted as stop:  # so that `except Exception` does not swallow a signal
             raise (KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit)(
@@ -146,24 +161,46 @@ class Trainer:
         elif validation is not None:
             select.check_frame("validation", validation)
             frames.append(validation)
-        collated, recipe = self._collate is not None, self._recipe
-        floats = "float64" if float_type(recipe.model) == torch.float64 else "float32"
+        model, collated = self._model, self._collate is not None
+        floats = "float64" if float_type(model) == torch.float64 else "float32"
         inputs = select.describe_inputs(frames, self._named, floats, collated)
         label = inputs.get("label")
-        if label and label.classes is not None and recipe.objective.outputs == "values":
+        if label and label.classes is not None and self._objective.outputs == "values":
             raise SettingsError(f"column {str(label)!r} holds strings, but the loss needs numbers")
         if collated:
-            return select.with_ragged(frames, inputs, ("features", "label"))
-        bags = any(isinstance(layer, nn.EmbeddingBag) for layer in recipe.model.modules())
-        if bags or recipe.layout.tables:
+            return select.with_ragged(frames, inputs, ("features", "label"), not self._skip_invalid)
+        bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
+        if bags or (find_tables(model) if lazy_names(model) else self._recipe.layout.tables):
             return select.with_ragged(frames, inputs, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
-    def _finish(self, fitted: Fitted, inputs: Inputs) -> saved.Trained:
-        recipe = self._recipe
+    def _rehearse(self, df: DataFrame, inputs: Inputs) -> tuple[Recipe, Inputs]:
+        """The recipe of one fit, with what trying the model on a few rows has shown."""
+        if lazy_names(self._model):
+            model = copy_but(self._model, large_tables(self._model).values())
+            seed = checks.whole("seed", self._make_recipe.keywords["seed"], 0)
+            rehearsal.size_lazy_layers(model, df, inputs, self._collate, seed)
+            recipe = self._make_recipe(model=model)
+        else:
+            recipe = self._recipe
+        found, inputs = rehearsal.read_output(recipe, df, inputs, self._collate, self._skip_invalid)
+        for notice in found.notices:
+            log.warning("%s", notice)
+        objective = recipe.objective.meant(found.meaning)
+        if found.if_split or len(found.meaning.counts) > 1:
+            context, mesh = df.sparkSession.sparkContext, recipe.mesh
+            workers = choose_workers(context, mesh, recipe.batch_size, None)
+            objective.is_split = workers > 1 or recipe.forward_rows < recipe.batch_size
+        if found.if_split and objective.is_split:
+            log.warning("%s", found.if_split)
+        recipe = recipe.fed(make_feed(inputs, self._collate))
+        recipe.objective = objective
+        return recipe, inputs
+
+    def _finish(self, recipe: Recipe, fitted: Fitted, inputs: Inputs) -> saved.Trained:
         usage = saved.Usage(
             inputs={key: replace(each, shape=fitted.shapes[key]) for key, each in inputs.items()},
-            outputs=recipe.objective.outputs,
+            meaning=recipe.objective.meaning,
             forward_rows=recipe.forward_rows,
             skip_invalid=self._skip_invalid,
             device=recipe.device,
@@ -178,6 +215,26 @@ class Trainer:
             builder=self._builder,
             history=fitted.history,
             collate=self._collate,
+        )
+
+
+def _check_held_out(run: Run, wanted: float) -> None:
+    """Gives a notice if the share held out is further from `wanted` than chance explains."""
+    manifests: list[Manifest] = []
+
+    def note(manifest: Manifest) -> bool:
+        manifests.append(manifest)
+        return False  # so that no weights are read
+
+    run.latest(note)
+    held = sum(census.validation_rows for census in manifests[0].censuses)
+    rows = held + sum(census.rows for census in manifests[0].censuses)
+    chance = 4 * math.sqrt(wanted * (1 - wanted) / rows)
+    if abs(held / rows - wanted) > max(chance, wanted / 10):
+        log.warning(
+            "validation=%g held out %d of %d rows, or %.3g. Equal rows stay together, and many "
+            "are equal here: pass a validation DataFrame to choose the rows yourself",
+            *(wanted, held, rows, held / rows),
         )
 
 

@@ -1,4 +1,4 @@
-"""Rows as named columns. In a ragged one, rows differ in length: lists, strings or bytes."""
+"""Rows as named columns. In a ragged one, rows differ in length: lists, strings or objects."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ class Ragged:
     values: NDArray[Any]
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
-    kind: str = "numbers"  # or "text" or "bytes", whose values are bytes
+    kind: str = "numbers"  # or "text", "bytes" or "objects" (pickles), whose values are bytes
 
     @classmethod
     def of(cls, values: NDArray[Any], lengths: NDArray[Any], kind: str = "numbers") -> "Ragged":

@@ -1,6 +1,7 @@
 """From some rows' columns to what the model and the loss are given."""
 
 import copy
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,8 +51,9 @@ class Feed:
             soft = made.numel() != given.numel()
             if not soft and (made.flatten() != given).any():
                 raise SettingsError(
-                    "collate has changed the classes of a string label, so predictions would get "
-                    "the wrong names: list that column under features, and set label=None"
+                    "collate has changed the classes of a string label, or of one that does not "
+                    "count from 0, so predictions would get the wrong names: list that column "
+                    "under features, and set label=None"
                 )
         return made
 
@@ -88,9 +90,9 @@ def _gather(columns: Columns, role: str) -> Any:
     """A tensor, a dict of them, or None."""
     shared: dict[bytes, Tensor] = {}
 
-    def tensor(column: Column) -> Tensor:
-        if not isinstance(column, Ragged):
-            return torch.from_numpy(column)
+    def tensor(column: Column) -> Any:
+        if not isinstance(column, Ragged) or column.kind != "numbers":
+            return _listed(column)
         values, offsets = column.joined()
         # torch takes ids and their weights for one shape only if they share their offsets.
         bounds = shared.setdefault(offsets.tobytes(), torch.from_numpy(offsets))
@@ -107,6 +109,8 @@ def _listed(column: Column) -> Any:
         return torch.from_numpy(column)
     if column.kind == "numbers":
         return [torch.from_numpy(row.copy()) for row in column]
+    if column.kind == "objects":
+        return [pickle.loads(row.data) for row in column]
     return [str(row.data, "utf-8") if column.kind == "text" else row.tobytes() for row in column]
 
 

@@ -1,6 +1,6 @@
 """Running the user's model on rows, the same way in training, validation and scoring."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ps.errors import SettingsError
 from ps.passes.feed import Batch, map_tensors
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,18 +23,6 @@ class Outcome(NamedTuple):
 
 def float_type(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-
-
-def logits(output: Any, user: str) -> Tensor:
-    """What stands for the model's prediction."""
-    found = output.get("logits") if isinstance(output, Mapping) else output
-    if not isinstance(found, Tensor):
-        keys = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
-        raise SettingsError(
-            f"the model returned a {type(output).__name__}{keys}, but {user} needs a tensor, or a "
-            "mapping with 'logits'"
-        )
-    return found
 
 
 class Forward:

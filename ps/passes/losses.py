@@ -1,17 +1,20 @@
 """Every kind of loss, brought to one form: a mean, and the weight of the rows behind it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from ps import checks
 from ps.errors import DataError, SettingsError
-from ps.passes.forward import Outcome, logits
+from ps.passes.forward import Outcome
+from ps.passes.meaning import IGNORED, Count, Meaning, arrays, logits
+from ps.passes.watch import BroadcastWatch
 
 NAMED: dict[str, Callable[..., nn.Module]] = {
     "cross_entropy": nn.CrossEntropyLoss,
@@ -43,7 +46,10 @@ _OUTPUTS: list[tuple[str, tuple[type, ...]]] = [
 
 
 class Objective:
-    """`label` names the label's column in messages. `weighted` says that rows have weights."""
+    """A loss, and what is known of the outputs that it is given.
+
+    `label` names the label's column in messages. `weighted` says that rows have weights.
+    """
 
     def __init__(self, loss: Any, label: str = "label", weighted: bool = False) -> None:
         self.name = checks.one_of("loss", loss, [*NAMED, OWN]) if isinstance(loss, str) else None
@@ -72,7 +78,25 @@ class Objective:
         self.outputs = next((kind for kind, types in _OUTPUTS if isinstance(loss, types)), None)
         self._compares = isinstance(loss, nn.modules.loss._Loss)  # one tensor with another
         self._broadcasts: bool | None = None
-        self._class_weights = loss.weight if isinstance(loss, _CLASSES) else None  # stay on the CPU
+        self.is_torch = type(loss).__module__ == nn.modules.loss.__name__ or any(
+            getattr(type(loss), "forward", None) is kind.forward for kind in _CLASSES
+        )
+        ignored = getattr(loss, "ignore_index", IGNORED)
+        self.meaning = Meaning(self.outputs, ignored=IGNORED if ignored is None else ignored)
+        self._targets = None  # what torch's class losses divide by
+        if self.is_torch and isinstance(loss, _CLASSES):
+            weights = None if loss.weight is None else tuple(loss.weight.tolist())
+            self._targets = Count("label", loss.ignore_index, 0, weights)
+        self.is_split = True  # a batch's rows may be divided among workers or micro-batches
+        self.doubts: set[str] = set()  # notices that training has given cause for
+        self.told: set[str] = set()  # on the driver: those that the user has had
+
+    def meant(self, meaning: Meaning) -> "Objective":
+        """A copy that reads outputs so."""
+        twin = copy.copy(self)
+        twin.meaning, twin.doubts, twin.told = meaning, set(), set()
+        twin.summed = self.summed or meaning.summed
+        return twin
 
     def describe(self) -> str:
         function = self.function
@@ -86,24 +110,24 @@ class Objective:
             return "{}"
         found = {k: v for k, v in vars(loss).items() if type(v) in (int, float) and v}
         weights = {name: b.tolist() for name, b in loss.named_buffers()}
-        return repr(found | weights | ({"reduction": "sum"} if self.summed else {}))
+        summed = getattr(loss, "reduction", None) == "sum"
+        return repr(found | weights | ({"reduction": "sum"} if summed else {}))
 
     def to(self, device: torch.device) -> None:
-        if self._class_weights is not None:
-            self._class_weights = self._class_weights.cpu()
         if isinstance(self.function, nn.Module):
             self.function.to(device)
 
     def __call__(self, outcome: Outcome) -> tuple[Tensor, float]:
         """`outcome` comes from `match`. If the weight returned is 0, the mean is meaningless."""
-        output, label, weight, rows, host = outcome
-        value = (_own_loss if label is None and self._compares else self.function)(output, label)
+        _, label, weight, rows, host = outcome
+        value = self.unreduced(outcome)
         if weight is not None and (isinstance(value, tuple) or value.dim() == 0):
             raise SettingsError(_NEEDS_ROWS)
         if isinstance(value, tuple):
             total, count = value
             return total / count, float(count)
-        if value.dim() == 0:
+        if value.dim() == 0 or (value.numel() == 1 and self.meaning.counts):
+            value = value.reshape(())
             return (value / rows, rows) if self.summed else (value, self._denominator(outcome))
         if len(value) != rows:
             raise SettingsError(
@@ -124,6 +148,11 @@ class Objective:
         weight = spread(weight, label)
         return (value * weight).sum() / weight.sum(), float(spread(host.weight, host.label).sum())
 
+    def unreduced(self, outcome: Outcome) -> Any:
+        """The loss as the function gives it. `outcome` comes from `match`."""
+        computed = outcome.label is None and self._compares
+        return (_own_loss if computed else self.function)(outcome.output, outcome.label)
+
     def match(self, outcome: Outcome) -> Outcome:
         """With the output that the loss takes, and the label in the shape and type it expects."""
         output, label, weight, rows, host = outcome
@@ -135,10 +164,23 @@ class Objective:
                     f"{self.describe()} compares the output with a label, but {found}: give one, "
                     "or a loss function of your own, or have the model return its loss"
                 )
-            output = logits(output, self.describe())
-        if isinstance(output, Tensor) and isinstance(label, Tensor) and self.name != OWN:
+            if isinstance(output, tuple | list) and len(list(arrays(output))) > 1:
+                raise SettingsError(
+                    f"the model returned several tensors, but {self.describe()} takes one: "
+                    "choose it in a loss function of your own"
+                )
+            output, label = self._laid_out(output, label)
+        as_it_is = self.name == OWN or (self.meaning.class_axis == -1 and not self.is_torch)
+        if isinstance(output, Tensor) and isinstance(label, Tensor) and not as_it_is:
             label = self._fit(output, label, host.label)
         return Outcome(output, label, weight, rows, host)
+
+    def _laid_out(self, output: Any, label: Tensor) -> tuple[Tensor, Tensor]:
+        """torch's own losses want the classes along dimension 1, also those of a soft label."""
+        given = logits(output, self.describe())
+        if not self.is_torch or self.meaning.class_axis == 1:
+            return given, label
+        return given.movedim(-1, 1), label.movedim(-1, 1) if label.shape == given.shape else label
 
     def _fit(self, output: Tensor, label: Tensor, on_host: Tensor) -> Tensor:
         if self.takes_classes:
@@ -191,15 +233,20 @@ class Objective:
             raise DataError(f"column {self.label!r} holds {value:g}, which is not {wanted}")
 
     def _denominator(self, outcome: Outcome) -> float:
-        """What torch divided by to get its mean. Anyone else's is taken to be over the rows."""
-        forward = getattr(type(self.function), "forward", None)
-        if not any(forward is kind.forward for kind in _CLASSES) or not _is_whole(outcome.label):
+        """What the loss divided by to get its mean."""
+        if self.is_torch and outcome.label is not None:
+            targets = self._targets if _is_whole(outcome.label) else None
+            return targets.of(outcome.host, None) if targets else outcome.rows
+        counts = self.meaning.counts
+        if not counts:
             return outcome.rows
-        label, class_weights = outcome.host.label.long(), self._class_weights
-        counted = label != self.function.ignore_index
-        return float(
-            counted.sum() if class_weights is None else class_weights[label[counted]].sum()
-        )
+        first, *others = (count.of(outcome.host, outcome.output) for count, _ in counts)
+        for other, (_, usual) in zip(others, counts[1:], strict=True):
+            if self.is_split and not math.isclose(
+                other / usual, first / counts[0][1], rel_tol=1e-6
+            ):
+                self.doubts.add(_unequal_terms(counts))
+        return first
 
     def _would_broadcast(self, output: Tensor, label: Tensor) -> bool:
         """Does the user's function broadcast shapes (n, 1) and (n) against each other?
@@ -208,7 +255,7 @@ class Objective:
         """
         if self._broadcasts is None:
             pair = [t.detach()[:1].repeat_interleave(3, 0) for t in (output, label)]
-            watch = _ShapeWatch({t.shape for t in pair})
+            watch = BroadcastWatch({t.shape for t in pair})
             devices = [output.device] if output.is_cuda else []
             with torch.random.fork_rng(devices), watch, suppress(Exception):
                 self.function(*pair)
@@ -217,6 +264,10 @@ class Objective:
 
 
 def _own_loss(output: Any, label: object) -> Any:
+    if isinstance(output, tuple | list):
+        scalars = [each for each in output if isinstance(each, Tensor) and not each.dim()]
+        scored = any(each.is_floating_point() for each in arrays(output))
+        return scalars[0] if len(scalars) == 1 and scored else output  # else: (sum, count)
     if not isinstance(output, Mapping):
         return output
     if output.get("loss") is None:
@@ -227,26 +278,13 @@ def _own_loss(output: Any, label: object) -> Any:
     return output["loss"]
 
 
-class _ShapeWatch(TorchFunctionMode):
-    def __init__(self, shapes: set[torch.Size]) -> None:
-        super().__init__()
-        self._shapes = shapes
-        self.met = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        given = [*args, *(kwargs or {}).values()]
-        both = self._shapes <= {a.shape for a in given if isinstance(a, Tensor)}
-        self.met |= both and getattr(func, "__module__", None) == F.__name__  # these reduce at once
-        result = func(*args, **(kwargs or {}))
-        if both and isinstance(result, Tensor):
-            self.met |= result.shape == torch.broadcast_shapes(*self._shapes)
-        return result
+def _unequal_terms(counts: tuple[tuple[Count, float], ...]) -> str:
+    names = [count.source or "the rows" for count, _ in counts]
+    return (
+        f"the loss joins means over {' and over '.join(names)}, whose counts differ in some "
+        f"batches. The parts of a batch are weighted by {names[0]} alone, so the result differs "
+        "somewhat from one pass over the whole batch"
+    )
 
 
 def _is_whole(label: Tensor | None) -> bool:

@@ -1,6 +1,7 @@
 """Loss and metrics over rows that lie on many workers: each gathers, and the driver merges."""
 
 import copy
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,34 +14,24 @@ from torch import Tensor
 from ps import checks
 from ps.errors import DataError, SettingsError
 from ps.messages import Payload
-from ps.passes.forward import Outcome, logits
+from ps.passes.forward import Outcome
 from ps.passes.losses import Objective
+from ps.passes.meaning import BINARY, IGNORED, probabilities
 from ps.state.packing import pack, unpack
 
-BINARY = ("logits", "probabilities")
-
-
-def probabilities(output: Tensor, outputs: str | None) -> Tensor:
-    """Classes along dimension 1. A binary output gives two, or (n, 2, labels) if it has several."""
-    output = output.double()
-    if output.dim() > 1 and output.shape[1] > 1 and outputs not in BINARY:
-        return output.softmax(1)
-    output = output.reshape(len(output), -1).squeeze(1)
-    if outputs == "probabilities":
-        return torch.stack([1 - output, output], 1)
-    return torch.stack([(-output).sigmoid(), output.sigmoid()], 1)
+log = logging.getLogger("psmesh")
 
 
 def _classified(output: Tensor, label: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """Probabilities (cases, classes) and true classes (cases), less the ignored ones."""
-    chances = probabilities(output, objective.outputs)
+    chances = probabilities(output, objective.meaning.outputs)
     if label.shape == chances.shape:
         label = label.argmax(1)
     chances = chances.movedim(1, -1).flatten(0, -2)
     label = label.flatten().double().round().long()
     if len(label) != len(chances):
         raise SettingsError("accuracy, auc and f1 need one class label for each prediction")
-    kept = label != getattr(objective.function, "ignore_index", -100)
+    kept = (label != objective.meaning.ignored) & (label != IGNORED)
     chances, label = chances[kept], label[kept]
     if (wrong := (label < 0) | (label >= chances.shape[1])).any():
         raise DataError(f"column {objective.label!r} holds {label[wrong][0]}, which is not a class")
@@ -80,7 +71,7 @@ def _auc(cases: Tensor) -> float:
 
 def _expected(output: Tensor, objective: Objective) -> Tensor:
     """What compares with the label: for a logit, its probability."""
-    return output.sigmoid() if objective.outputs == "logits" else output
+    return output.sigmoid() if objective.meaning.outputs == "logits" else output
 
 
 def _errors(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
@@ -136,6 +127,10 @@ def name_metrics(
     return named
 
 
+def needs_classes(metrics: Mapping[str, Any]) -> bool:
+    return any(isinstance(metric, str) and metric in FOR_CLASSES for metric in metrics.values())
+
+
 def higher_is_better(metric: Any) -> bool | None:
     return metric in FOR_CLASSES if isinstance(metric, str) else metric.higher_is_better
 
@@ -179,7 +174,11 @@ class _TorchMetric:
 
     def add(self, output: Tensor, label: Tensor) -> None:
         """Given logits, it would guess from each batch's range whether they are probabilities."""
-        label = label.long() if self._objective.is_binary else label
+        meaning = self._objective.meaning
+        own = meaning.outputs in BINARY and hasattr(self._metric, "validate_args")  # for classes
+        label = label.long() if self._objective.is_binary or own else label
+        if meaning.class_axis == -1 and not hasattr(self._metric, "num_classes"):
+            output = output.movedim(1, -1)  # as the model gave it, and as Perplexity takes it
         self._metric.to(label.device).update(_expected(output, self._objective), label)
 
     def state(self) -> dict[str, Any]:
@@ -215,26 +214,43 @@ class Scores:
         }
 
     def add(self, outcome: Outcome) -> None:
-        outcome = self._objective.match(outcome)
-        mean, total = self._objective(outcome)
+        matched = self._objective.match(outcome)
+        mean, total = self._objective(matched)
         self._rows += outcome.rows
         if total:
             self._loss += float(mean) * total
             self._weight += total
         for name, metric in self._metrics.items():
-            if not isinstance(outcome.label, Tensor):
-                raise SettingsError(f"the metric {name} needs a label that is one tensor")
-            metric.add(logits(outcome.output, f"the metric {name}"), outcome.label)
+            metric.add(*self._compared(outcome.output, matched.label, f"the metric {name}"))
+
+    def _compared(self, output: Any, label: Any, user: str) -> tuple[Tensor, Tensor]:
+        """The scores and the label, laid out as for torch's losses."""
+        if not isinstance(label, Tensor):
+            raise SettingsError(f"{user} needs a label that is one tensor")
+        meaning = self._objective.meaning
+        scores = meaning.scores(output, user)
+        if meaning.class_axis == -1 and label.dim() == scores.dim():
+            soft = not self._objective.is_torch and label.shape[-1] == scores.shape[1]
+            label = label.movedim(-1, 1) if soft else label
+        if meaning.shift:
+            label = label[..., meaning.shift :]
+            scores = scores[..., : label.shape[-1]]
+        return scores, label
 
     def packed(self) -> bytes:
-        """Empty if there were no rows."""
+        """Empty if there is nothing to say. It also takes the loss's doubts to the driver."""
+        doubts = sorted(self._objective.doubts)
         if not self._rows:
-            return b""
+            return pack((doubts, None)) if doubts else b""
         states = {name: metric.state() for name, metric in self._metrics.items()}
-        return pack((self._loss, self._weight, states))
+        return pack((doubts, (self._loss, self._weight, states)))
 
     def merge(self, packed: Iterable[Payload]) -> dict[str, Any]:
-        parts = [unpack(part) for part in packed if len(part)]
+        unpacked = [unpack(part) for part in packed if len(part)]
+        for doubt in {each for doubts, _ in unpacked for each in doubts} - self._objective.told:
+            self._objective.told.add(doubt)
+            log.warning("%s", doubt)
+        parts = [part for _, part in unpacked if part]
         if not parts:
             return {}
         losses, weights, states = zip(*parts, strict=True)

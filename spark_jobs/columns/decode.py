@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ps import DataError
 from ps.passes.columns import Column, Ragged
 from spark_jobs.columns.inputs import Input, Inputs, alias
+from spark_jobs.columns.objects import pickled_rows
 
 Shape = tuple[int, ...]
 Mask = NDArray[np.bool_]
@@ -110,6 +111,8 @@ def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
         values, not_finite = _values(array.flatten(), (), each.dtype)
         bad[np.repeat(np.arange(len(array)), lengths)[not_finite]] = True
         return Ragged.of(np.ascontiguousarray(values), lengths), bad
+    if each.ragged == "objects":
+        return pickled_rows(array), bad
     array = array.cast(pa.large_binary())
     _, bounds, data = array.buffers()
     offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)

@@ -44,6 +44,15 @@ def name_label(named: Mapping[str, str | Sequence[str]]) -> str:
     return names if isinstance(names, str) else ", ".join(names)
 
 
+def label_kind(inputs: Inputs) -> str | None:
+    """As in `Purpose.label`."""
+    if (label := inputs.get("label")) is None:
+        return None
+    if label.classes is not None or label.source == "boolean":
+        return "classes"
+    return "whole" if label.dtype == "int64" and not label.source.startswith("array") else "other"
+
+
 def make_feed(inputs: Inputs, collate: Collate | None) -> Feed:
     single = {key: each for key, each in inputs.items() if key != "weight" and not each.joined}
     named = "label" in inputs and inputs["label"].classes is not None

@@ -1,6 +1,7 @@
 """On the driver: check the named columns, and select them in the types that workers expect."""
 
 import functools
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -13,12 +14,16 @@ from pyspark.sql import types as T
 from ps import DataError, SettingsError, checks
 from ps.passes.columns import role_of
 from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
+from spark_jobs.columns.objects import hashable
 from spark_jobs.failures import plain_spark_errors
+
+log = logging.getLogger("psmesh")
 
 Names = str | Sequence[str]
 
 _SPARK_TYPES = {"float32": T.FloatType(), "float64": T.DoubleType(), "int64": T.LongType()}
 _MAX_CLASSES = 100_000
+_NO_TENSOR = [-1]  # which sorts before every shape
 _ENCODED = {"string": "text", "binary": "bytes"}
 
 
@@ -81,35 +86,67 @@ def describe_inputs(
         if role == "label" and not joined and made.source == "string":
             made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
         elif collated and not joined and role != "weight":
-            made = replace(made, ragged=_ENCODED.get(made.source))
+            objects = None if _is_numeric(types[0]) else "objects"
+            made = replace(made, ragged=_ENCODED.get(made.source, objects))
         inputs[key] = made
     return inputs
 
 
-def with_ragged(frames: Sequence[DataFrame], inputs: Inputs, roles: Collection[str]) -> Inputs:
-    """Mark the flat arrays of these roles that differ in length. That takes a pass over them."""
+def with_ragged(
+    frames: Sequence[DataFrame], inputs: Inputs, roles: Collection[str], objects: bool = False
+) -> Inputs:
+    """Marks the flat arrays of these roles that differ in length. That takes a pass over them.
+
+    With `objects`, it also marks those that fit no tensor: nested unevenly, or holding nulls.
+    """
+    pattern = "array<.*" if objects else "array<[^<]*>"
     lists = [
         key
         for key, each in inputs.items()
-        if role_of(key) in roles and not each.joined and re.fullmatch("array<[^<]*>", each.source)
+        if role_of(key) in roles
+        and not (each.joined or each.ragged)
+        and re.fullmatch(pattern, each.source)
     ]
     if not lists:
         return inputs
-    sizes = functools.reduce(
-        DataFrame.union,
-        [
-            frame.select([_size(find(frame, inputs[key].columns[0])) for key in lists])
-            for frame in frames
-        ],
-    ).toDF(*(f"size_{i}" for i in range(len(lists))))
+
+    def measures(frame: DataFrame) -> list[Column]:
+        fields = [find(frame, inputs[key].columns[0]) for key in lists]
+        shapes = [_shape(quoted(f.name), f.dataType, objects) for f in fields]
+        return [shape.alias(f"shape_{i}") for i, shape in enumerate(shapes)]
+
+    rows = functools.reduce(DataFrame.union, [frame.select(measures(frame)) for frame in frames])
     with plain_spark_errors():
-        (differ,) = sizes.select([F.min(name) < F.max(name) for name in sizes.columns]).collect()
-    found = [key for key, ragged in zip(lists, differ, strict=True) if ragged]
-    return inputs | {key: replace(inputs[key], ragged="numbers") for key in found}
+        (ends,) = rows.select(
+            [F.array(F.min(name), F.max(name)) for name in rows.columns]
+        ).collect()
+    found = dict(inputs)
+    for key, (least, most) in zip(lists, ends, strict=True):
+        nested = inputs[key].source.startswith("array<array")
+        if least == _NO_TENSOR or (nested and least != most):
+            found[key] = replace(inputs[key], ragged="objects")
+            log.warning(
+                "column %r holds nulls or uneven arrays inside its rows, so collate gets it as "
+                "lists, not as tensors",
+                str(inputs[key]),
+            )
+        elif least != most:
+            found[key] = replace(inputs[key], ragged="numbers")
+    return found
 
 
-def _size(field: T.StructField) -> Column:
-    return F.array_size(quoted(field.name)) if isinstance(field.dataType, T.ArrayType) else F.lit(0)
+def _shape(column: Column, kind: T.DataType, inside: bool) -> Column:
+    """A row's shape; null for a null row. With `inside`, `_NO_TENSOR` if it has none."""
+    if not isinstance(kind, T.ArrayType):
+        return F.array(F.lit(0))
+    shape, nothing = F.array(F.array_size(column)), F.lit(_NO_TENSOR)
+    if inside and isinstance(kind.elementType, T.ArrayType):
+        inner = F.array_distinct(F.transform(column, lambda x: _shape(x, kind.elementType, True)))
+        uneven = (F.array_size(inner) > 1) | F.array_contains(inner, nothing)
+        shape = F.when(uneven, nothing).otherwise(F.concat(shape, F.flatten(inner)))
+    if inside and kind.containsNull:
+        shape = F.when(F.exists(column, lambda x: x.isNull()), nothing).otherwise(shape)
+    return F.when(column.isNotNull(), shape)
 
 
 def selection(frame: DataFrame, inputs: Inputs) -> list[Column]:
@@ -170,6 +207,10 @@ def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
         if kind.simpleString() == wanted.source:
             return column
         problem = f"the model was trained on {wanted.source}"
+    elif wanted.ragged == "objects":
+        if _family(kind.simpleString()) == _family(wanted.source):
+            return hashable(column, kind)
+        problem = f"the model was trained on {wanted.source}"
     elif wanted.ragged and not (isinstance(kind, T.ArrayType) and kind.elementType == leaf):
         problem = "the model was trained on lists"
     elif key == "weight" and not isinstance(kind, T.NumericType | T.BooleanType):
@@ -178,9 +219,9 @@ def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
         problem = "the model was trained on whole numbers"
     elif kind.simpleString() == "vector":
         return column
-    elif not isinstance(leaf, T.NumericType | T.BooleanType):
+    elif not _is_numeric(kind):
         problem = "it must hold numbers, booleans, arrays of them or Vectors"
-        if kind.simpleString() in _ENCODED:
+        if not wanted.joined:
             problem += ", unless a collate function makes tensors of it"
     if problem:
         raise DataError(f"column {field.name!r} has type {kind.simpleString()}, but {problem}")
@@ -194,6 +235,15 @@ def _classes(frame: DataFrame, name: str) -> tuple[str, ...]:
     if len(rows) > _MAX_CLASSES:
         raise DataError(f"column {name!r} holds over {_MAX_CLASSES:,} strings: are they classes?")
     return tuple(sorted(row[0] for row in rows))
+
+
+def _family(name: str) -> str:
+    """Such as "struct", for a struct of any fields."""
+    return name.partition("<")[0]
+
+
+def _is_numeric(kind: T.DataType) -> bool:
+    return kind.simpleString() == "vector" or isinstance(_leaf(kind), T.NumericType | T.BooleanType)
 
 
 def _is_integral(kind: T.DataType) -> bool:

@@ -11,7 +11,8 @@ from torch import nn
 
 from ps import Mesh, SettingsError, TrainingError
 from ps.modules import build_model
-from ps.passes.forward import float_type, logits
+from ps.passes.forward import float_type
+from ps.passes.meaning import logits
 from ps.recipe import paired_optimizers
 from spark_jobs.ml import rows
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel

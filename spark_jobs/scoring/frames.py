@@ -18,14 +18,16 @@ from ps.modules import skeleton
 from ps.passes.columns import Ragged
 from ps.passes.feed import Feed
 from ps.passes.forward import Forward
-from ps.passes.metrics import FOR_CLASSES, Scores
+from ps.passes.meaning import Meaning
+from ps.passes.metrics import Scores, needs_classes
+from ps.passes.probe import Purpose
 from ps.state.packing import unpack
-from spark_jobs.columns.inputs import Input, Inputs, of_role
+from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.launch.python import map_batches, map_rows
 from spark_jobs.scoring.parcel import Parcel
-from spark_jobs.scoring.predictions import Output, essence, predictions
+from spark_jobs.scoring.predictions import Output, essence, predictions, widened
 from spark_jobs.scoring.saved import Trained
 from spark_jobs.scoring.tasks import ANSWER, Batches, Scorer, answer
 
@@ -38,15 +40,16 @@ def predict(trained: Trained, frame: DataFrame, raw: bool = False, prefix: str =
     inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
     columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs)
     sample = _sample_output(trained, frame, scorer)
-    outputs = trained.usage.outputs or _guess_outputs(trained, sample)
-    schema = predictions(sample, outputs, raw, None).schema
+    meaning = _settled(trained, sample)
+    schema = predictions(sample, meaning, raw, None).schema
+    schema = widened(schema) if meaning.wide else schema
     added = {prefix + name: F.col(_SCORES)[name] for name in schema.names}
     if taken := [name for name in frame.columns if name.lower() in added]:
         raise DataError(f"the DataFrame already has a column {taken[0]!r}: rename or drop it")
     types = from_arrow_schema(schema)
-    if outputs != "values" and types["prediction"].dataType == T.DoubleType():
+    if meaning.classifies and types["prediction"].dataType == T.DoubleType():
         added[prefix + "prediction"] = _as_label(added[prefix + "prediction"], label)
-    scores = map_rows(frame, columns, partial(scorer.predict, outputs, raw, schema), types)
+    scores = map_rows(frame, columns, partial(scorer.predict, meaning, raw, schema), types)
     made = [column.alias(name) for name, column in added.items()]
     return frame.select("*", scores.alias(_SCORES)).select("*", *made).drop(_SCORES)
 
@@ -70,11 +73,15 @@ def evaluate(trained: Trained, frame: DataFrame) -> dict[str, Any]:
 
 
 def _features(trained: Trained, frame: DataFrame) -> Inputs:
-    """Those that stand for a label may be missing now: any that `collate` gets, or `labels`."""
-    features, names = of_role(trained.usage.inputs, "features"), set(map(str.lower, frame.columns))
-    if of_role(trained.usage.inputs, "label"):
-        return features
-    spare = features if trained.usage.collated else ["features.labels"]
+    """Those that stand for a label may be missing now: the targets of the model's own loss or,
+    if there is no label, any that `collate` gets."""
+    usage, names = trained.usage, set(map(str.lower, frame.columns))
+    features = of_role(usage.inputs, "features")
+    if usage.collated:
+        spare = [] if of_role(usage.inputs, "label") else list(features)
+    else:
+        targets = [count.source or "" for count, _ in usage.meaning.counts]
+        spare = ["features.labels", *(name.replace("inputs.", "features.", 1) for name in targets)]
     absent = [
         key for key in features if key in spare and features[key].columns[0].lower() not in names
     ]
@@ -105,13 +112,12 @@ def _sample_output(trained: Trained, frame: DataFrame, scorer: Scorer) -> Output
         model = skeleton(trained.model).eval()
         with torch.no_grad():
             outcome = Forward(model, next(model.parameters()).device)(Feed()(zeros, training=False))
-        return essence(outcome.output, outcome.rows)
-    if "sample" not in trained.memos:
-        rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
-        if not (found := _ask("prediction", scorer.sample, rows)):
-            return torch.zeros(1, 2 if trained.usage.outputs == "classes" else 1)
-        trained.memos["sample"] = unpack(found[0])
-    sample: Output = trained.memos["sample"]
+        return essence(outcome.output, outcome.rows, trained.usage.meaning)
+    rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
+    if not (found := _ask("prediction", scorer.sample, rows)):
+        by_class = trained.usage.meaning.outputs in ("classes", "distribution")
+        return torch.zeros(1, 2 if by_class else 1)
+    sample: Output = unpack(found[0])
     return sample
 
 
@@ -120,16 +126,17 @@ def _zeros(each: Input) -> Any:
     return Ragged.of(zeros, np.ones(2, np.int64)) if each.ragged else zeros
 
 
-def _guess_outputs(trained: Trained, sample: Output) -> str:
-    """For a loss of the user's own: classes, if the metrics or the label's type point to them."""
+def _settled(trained: Trained, sample: Output) -> Meaning:
+    """The model's meaning. If it was never tried in training, as in format 1, the job decides."""
+    meaning = trained.usage.meaning
     if isinstance(sample, dict):
-        return "values"
-    measured = any(isinstance(m, str) and m in FOR_CLASSES for m in trained.metrics.values())
-    if label := trained.usage.inputs.get("label"):
-        several = sample.dim() == 2 and sample.shape[1] > 1
-        whole = label.dtype == "int64" and label.shape == ()
-        measured |= label.classes is not None or label.source == "boolean" or (whole and several)
-    return "classes" if measured else "values"
+        return replace(meaning, classifies=False)
+    if meaning.classifies is not None:
+        return meaning
+    if meaning.outputs:
+        return replace(meaning, classifies=meaning.outputs != "values")
+    purpose = Purpose(needs_classes(trained.metrics), label_kind(trained.usage.inputs))
+    return replace(meaning, classifies=purpose.wants_classes(sample))
 
 
 def _as_label(number: Column, label: Input | None) -> Column:

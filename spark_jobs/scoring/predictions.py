@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ps import SettingsError
-from ps.passes.metrics import BINARY, probabilities
+from ps.passes.meaning import BINARY, Meaning, find_logits, probabilities
 
 Output = Tensor | dict[str, Tensor]
 
+_LEAST = 1e-15  # of a probability, so that its logit is finite
 
-def essence(output: Any, rows: int) -> Output:
-    """A tensor or its `logits`; else a mapping's tensors that have a row for each row."""
-    found = output.get("logits", output) if isinstance(output, Mapping) else output
+
+def essence(output: Any, rows: int, meaning: Meaning) -> Output:
+    """The scores; or, of a mapping without `logits`, the tensors that have a row for each row."""
+    found: Any = output if find_logits(output) is None else meaning.scores(output, "predict")
     if isinstance(found, Mapping):
         found = {k: v.cpu() for k, v in found.items() if k != "loss" and _has_rows(v, rows)} or None
     elif _has_rows(found, rows):
@@ -27,18 +29,21 @@ def essence(output: Any, rows: int) -> Output:
         shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
         raise SettingsError(
             f"the model gave a {type(output).__name__}{shape} for {rows} rows, but predict needs a "
-            "tensor with a row for each, or a mapping with such tensors"
+            "tensor with a row for each, or a tuple or a mapping with such tensors"
         )
     return found  # type: ignore[no-any-return]
 
 
-def predictions(output: Output, outputs: str, raw: bool, classes: Sized | None) -> pa.RecordBatch:
+def predictions(
+    output: Output, meaning: Meaning, raw: bool, classes: Sized | None
+) -> pa.RecordBatch:
     """A class is given by its number. Whatever has several values a row is a flat array."""
     if isinstance(output, dict):
         fields = [_column(values) for values in output.values()]
         return pa.record_batch({"prediction": pa.StructArray.from_arrays(fields, list(output))})
-    itself = {"raw": _column(output)} if raw else {}
-    if outputs == "values":
+    outputs = meaning.outputs
+    itself = {"raw": _column(_as_logits(output, outputs))} if raw else {}
+    if not meaning.classifies:
         return pa.record_batch({"prediction": _column(output), **itself})
     chances = probabilities(output, outputs)
     multi_label = outputs in BINARY and chances.dim() > 2
@@ -49,14 +54,35 @@ def predictions(output: Output, outputs: str, raw: bool, classes: Sized | None) 
     )
 
 
+def widened(schema: pa.Schema) -> pa.Schema:
+    """With an array for `prediction`, where this batch happened to give one value a row."""
+    field = schema.field("prediction")
+    return schema.set(0, field.with_type(pa.list_(field.type))) if _is_flat(field) else schema
+
+
 def conform(made: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Where the width varies with the batch, a width of one is an array too."""
+    if _is_flat(schema.field("prediction")) and not _is_flat(made.schema.field("prediction")):
+        raise SettingsError(
+            "the model gave one value a row for the first rows, and several for others, but a "
+            "column has one type: have collate pad to at least two positions"
+        )
     bounds = np.arange(len(made) + 1, dtype=np.int32)
     columns = [
         pa.ListArray.from_arrays(bounds, column) if field.type == pa.list_(column.type) else column
         for column, field in zip(made.columns, schema, strict=True)
     ]
     return pa.RecordBatch.from_arrays(columns, schema.names)
+
+
+def _as_logits(output: Tensor, outputs: str | None) -> Tensor:
+    if outputs == "probabilities":
+        return output.double().logit(_LEAST)
+    return output.double().clamp(_LEAST).log() if outputs == "distribution" else output
+
+
+def _is_flat(field: pa.Field) -> bool:
+    return not pa.types.is_nested(field.type)
 
 
 def _has_rows(value: object, rows: int) -> bool:

@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+import logging
+import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps import SettingsError, StorageError
@@ -17,29 +20,38 @@ from ps.messages import Payload
 from ps.modules import build_model, skeleton
 from ps.passes.feed import Collate
 from ps.passes.losses import Objective
+from ps.passes.meaning import Meaning
 from ps.shipping import pickle_code, unpickle_code
 from ps.state.checkpoint import checksum
+from ps.state.packing import pack, unpack
 from ps.state.progress import Record
 from ps.state.storage import Folder
 from spark_jobs.columns.inputs import Inputs, name_label
 from spark_jobs.scoring.builders import Builder, import_name
+from spark_jobs.scoring.weights import Rest, plain_name, put_state, split_state
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
+REST = "state.safetensors"
 CODE = "code.pickle"
+# From format 2 on, a description holds the digest of its own bytes, taken with zeros in its place.
+_DIGEST = re.compile(rb'(?<="sha256": ")[0-9a-f]{64}')
+_NO_DIGEST = "0" * 64
+
+log = logging.getLogger("psmesh")
 
 
 class Usage(msgspec.Struct, frozen=True):
     """How to feed the model, and what its outputs mean."""
 
     inputs: Inputs
-    outputs: str | None  # as in `Objective.outputs`
     forward_rows: int
     skip_invalid: bool
     device: str
     seed: int  # that built it: buffers which are not stored may be random
     collated: bool = False
+    meaning: Meaning = Meaning()
 
 
 @dataclass
@@ -58,6 +70,16 @@ class _Version(msgspec.Struct):
     format: int
 
 
+class _FirstUsage(msgspec.Struct):
+    outputs: str | None
+
+
+class _FirstFormat(msgspec.Struct):
+    """All that format 1 knew of the output's meaning."""
+
+    usage: _FirstUsage
+
+
 class _Description(_Version):
     usage: Usage
     loss: str | None
@@ -66,6 +88,7 @@ class _Description(_Version):
     history: list[Record]
     checksums: dict[str, str]
     collate: str | None = None  # its import path
+    sha256: str = _NO_DIGEST
 
 
 def save(trained: Trained, folder: Folder) -> None:
@@ -73,18 +96,20 @@ def save(trained: Trained, folder: Folder) -> None:
     objective, collate, code = trained.objective, Builder.of(trained.collate), None
     named = {name: metric for name, metric in trained.metrics.items() if isinstance(metric, str)}
     unnamed = (objective and not objective.name) or (trained.collate and not collate)
-    if not trained.builder or unnamed or named != trained.metrics:
-        hollow = None if trained.builder else _hollow(trained.model)
+    tensors, rest = split_state(trained.model)
+    rebuilt = trained.builder and not rest.unstored
+    if not rebuilt or unnamed or named != trained.metrics:
+        hollow = None if rebuilt else _hollow(trained.model)
         loss = objective and (objective.name or objective.function)
         code = pickle_code((hollow, loss, trained.metrics, trained.collate))
-    # Tied weights stand under each of their names, as `load_state_dict` expects.
-    tensors = {k: v for k, v in trained.model.state_dict().items() if isinstance(v, Tensor)}
     digest = hashlib.sha256()
     folder.write(WEIGHTS, _digesting(stream_safetensors(tensors), digest.update))
     checksums = {WEIGHTS: digest.hexdigest()}
-    if code:
-        folder.write(CODE, code)
-        checksums[CODE] = checksum(code)
+    optional = {REST: pack(tuple(rest)) if any(rest) else None, CODE: code}
+    for name, content in optional.items():
+        if content:
+            folder.write(name, content)
+            checksums[name] = checksum(content)
     description = _Description(
         format=FORMAT,
         usage=trained.usage,
@@ -95,9 +120,23 @@ def save(trained: Trained, folder: Folder) -> None:
         checksums=checksums,
         collate=collate.path if collate else None,
     )
-    folder.write(DESCRIPTION, msgspec.json.format(msgspec.json.encode(description)))
-    if not code:
-        folder.delete(CODE)
+    text = msgspec.json.format(msgspec.json.encode(description))
+    folder.write(DESCRIPTION, _with_digest(text, checksum(text)))
+    for name in optional.keys() - checksums.keys():
+        folder.delete(name)
+
+
+def holds(folder: Folder, history: list[Record]) -> bool:
+    """Is there a whole model in `folder`, from the run that has this history?"""
+    try:
+        found = _describe(folder)
+        if msgspec.json.encode(found.history) != msgspec.json.encode(history):
+            return False
+        for name in found.checksums:
+            deque(_checked(folder, name, found), maxlen=0)
+    except (SettingsError, StorageError):
+        return False
+    return True
 
 
 def load(
@@ -109,27 +148,60 @@ def load(
     found = _describe(folder)
     if collate is not None and not found.usage.collated:
         raise SettingsError(f"the model in {folder} was trained without collate: leave it out")
-    weights = _map_weights(folder, found)
+    weights = {plain_name(name): each for name, each in _map_weights(folder, found).items()}
+    rest, own = Rest({}, {}, {}, []), model is None
+    if REST in found.checksums:
+        rest = Rest(*unpack(b"".join(_checked(folder, REST, found))))
+    if rest.unstored and not own:
+        log.warning(
+            "%s is stored only with the model's code, so it stays as it is in the model given",
+            ", ".join(rest.unstored),
+        )
     metrics: dict[str, Any] = found.metrics
     stored_loss: Any = found.loss
     if model is None and CODE in found.checksums:
         code = b"".join(_checked(folder, CODE, found))
-        model, stored_loss, metrics, *rest = unpickle_code(code, ())
-        collate = collate or next(iter(rest), None)  # the earliest models have no entry for it
+        model, stored_loss, metrics, *more = unpickle_code(code, ())
+        collate = collate or next(iter(more), None)  # the earliest models have no entry for it
         for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
-            parameter.data = weights[name]
+            parameter.data = weights[plain_name(name)]
     elif model is None and collate is None and found.collate:
         collate = import_name(found.collate)
     source = found.builder if model is None else model
     if source is None:
         raise StorageError(f"{folder} does not say how to build its model: pass model=")
     built = build_model(source, found.usage.seed).eval()
-    _put_weights(built, weights, folder)
-    loss, inputs = stored_loss if loss is None else loss, found.usage.inputs
-    label = name_label({key: each.columns for key, each in inputs.items()})
-    objective = None if loss is None else Objective(loss, label, "weight" in inputs)
-    builder = Builder.of(source)
+    try:
+        put_state(built, weights, rest, trusted=own)
+    except RuntimeError as error:
+        raise SettingsError(f"the weights in {folder} do not fit this model: {error}") from None
+    objective = _objective(stored_loss if loss is None else loss, found.usage)
+    builder = found.builder if own else Builder.of(source)
     return Trained(built, found.usage, objective, metrics, builder, found.history, collate)
+
+
+def _objective(loss: Any, usage: Usage) -> Objective | None:
+    if loss is None:
+        return None
+    inputs, meaning = usage.inputs, usage.meaning
+    label = name_label({key: each.columns for key, each in inputs.items()})
+    objective = Objective(loss, label, "weight" in inputs)
+    standing_in = objective.is_torch and "label" in inputs  # perhaps for a loss that was code
+    if standing_in or meaning.classifies is None:
+        meaning = replace(meaning, summed=False, ignored=objective.meaning.ignored)
+    return objective.meant(replace(meaning, outputs=meaning.outputs or objective.outputs))
+
+
+def _with_digest(text: bytes, digest: str) -> bytes:
+    """The description's own digest is the last that it holds."""
+    *_, found = _DIGEST.finditer(text)
+    return text[: found.start()] + digest.encode() + text[found.end() :]
+
+
+def _is_whole(text: bytes, version: int) -> bool:
+    if not (digests := _DIGEST.findall(text)):
+        return version == 1
+    return bool(checksum(_with_digest(text, _NO_DIGEST)) == digests[-1].decode())
 
 
 def _digesting(pieces: Iterable[Payload], update: Callable[[Payload], None]) -> Iterator[Payload]:
@@ -169,9 +241,16 @@ def _describe(folder: Folder) -> _Description:
         hint = f"; did you mean {folder / 'model'}?" if "model" in folder.names() else ""
         raise SettingsError(f"{folder} holds no saved model: it has no {DESCRIPTION}{hint}")
     try:
-        if (version := msgspec.json.decode(data, type=_Version).format) > FORMAT:
+        version = msgspec.json.decode(data, type=_Version).format
+        if not _is_whole(data, version):
+            raise StorageError(f"{folder / DESCRIPTION} is damaged: its checksum does not match")
+        if version > FORMAT:
             raise StorageError(f"{folder} has format {version}: upgrade psmesh to read it")
-        return msgspec.json.decode(data, type=_Description)
+        found = msgspec.json.decode(data, type=_Description)
+        if version == 1:
+            outputs = msgspec.json.decode(data, type=_FirstFormat).usage.outputs
+            found.usage = replace(found.usage, meaning=Meaning(outputs))
+        return found
     except (UnicodeError, RecursionError, msgspec.DecodeError) as error:
         raise StorageError(f"{folder / DESCRIPTION} is damaged: {error}") from None
 
@@ -182,11 +261,3 @@ def _hollow(model: nn.Module) -> nn.Module:
     for parameter in hollow.parameters():
         parameter.data = parameter.new_empty(0)
     return copy.deepcopy(hollow).cpu()
-
-
-def _put_weights(model: nn.Module, weights: dict[str, Tensor], folder: Folder) -> None:
-    extra = {k: v for k, v in model.state_dict().items() if not isinstance(v, Tensor)}
-    try:
-        model.load_state_dict({**extra, **weights})
-    except RuntimeError as error:
-        raise SettingsError(f"the weights in {folder} do not fit this model: {error}") from None

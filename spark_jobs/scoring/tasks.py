@@ -11,6 +11,7 @@ from ps.errors import describe
 from ps.node.device import releasing_gpu
 from ps.passes.columns import Columns, Ragged, count_rows
 from ps.passes.forward import Forward, Outcome
+from ps.passes.meaning import Meaning
 from ps.passes.metrics import Scores
 from ps.state.packing import pack
 from spark_jobs.columns.decode import Decoder
@@ -30,14 +31,15 @@ class Scorer:
     inputs: Inputs  # those that the batches hold
 
     def predict(
-        self, outputs: str, raw: bool, schema: pa.Schema, batches: Batches
+        self, meaning: Meaning, raw: bool, schema: pa.Schema, batches: Batches
     ) -> Iterator[pa.RecordBatch]:
         """A skipped row gets nulls."""
         with releasing_gpu(), self.parcel.open() as (trained, forward):
             classes = label.classes if (label := trained.usage.inputs.get("label")) else None
             for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
-                found = [essence(o.output, o.rows) for o in self._run(trained, forward, columns)]
-                parts = [predictions(each, outputs, raw, classes) for each in found]
+                outcomes = self._run(trained, forward, columns)
+                found = (essence(each.output, each.rows, meaning) for each in outcomes)
+                parts = [predictions(each, meaning, raw, classes) for each in found]
                 made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
                 if not valid.all():
                     made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
@@ -54,8 +56,8 @@ class Scorer:
     def sample(self, batches: Batches) -> bytes:
         """Some rows' output. Empty if none is valid."""
         with self.parcel.open() as (trained, forward):
-            outcomes = self._outcomes(trained, forward, batches)
-            return next((pack(essence(o.output, o.rows)) for o in outcomes), b"")
+            outcomes, meaning = self._outcomes(trained, forward, batches), trained.usage.meaning
+            return next((pack(essence(o.output, o.rows, meaning)) for o in outcomes), b"")
 
     def _outcomes(self, trained: Trained, forward: Forward, batches: Batches) -> Iterator[Outcome]:
         for decoded in Decoder(self.inputs, trained.usage.skip_invalid)(batches):

@@ -36,7 +36,6 @@ STEP_LR = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(OTHER.parameters()), 1
         ({"features": []}, "features must be a column's name, a list of names or a dict"),
         ({"weight": "w", "loss": nn.MSELoss()}, "weight needs a loss for each row"),
         ({"model": "mlp"}, "model must be an nn.Module"),
-        ({"model": nn.LazyLinear(3)}, "lazy layers"),
         ({"model": mlp().requires_grad_(False)}, "nothing to train"),
         ({"optimizer": torch.optim.SGD(OTHER.parameters())}, "optimizer must be a function"),
         ({"optimizer": lambda m: torch.optim.SGD(OTHER.parameters())}, "not parameters of the"),

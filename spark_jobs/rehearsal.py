@@ -1,0 +1,115 @@
+"""Before a fit: the model is tried on a few rows, to size lazy layers and to read its output."""
+
+import copy
+import logging
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from pyspark.sql import DataFrame
+from torch import nn
+
+from ps import ClusterError, DataError, Mesh, SettingsError
+from ps.errors import describe, revive
+from ps.modules import lazy_names, seeded
+from ps.passes.feed import Collate
+from ps.passes.forward import Forward
+from ps.passes.metrics import needs_classes
+from ps.passes.probe import Findings, Purpose, probe, unprobed
+from ps.recipe import Recipe
+from ps.tables.layers import put_tables
+from spark_jobs.columns.inputs import Inputs, label_kind, make_feed, of_role
+from spark_jobs.columns.sample import Sample, is_one_number, own_classes, take_sample
+from spark_jobs.launch import slots
+
+log = logging.getLogger("psmesh")
+
+
+def size_lazy_layers(
+    model: nn.Module, frame: DataFrame, inputs: Inputs, collate: Collate | None, seed: int
+) -> None:
+    """Runs one batch through `model`. In `eval()`, so that no statistics are taken from it."""
+    if not (rows := take_sample(frame, inputs).rows):
+        raise DataError("the model's lazy layers take their size from the rows, but none is valid")
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        with _apart(seed), torch.no_grad():
+            copies = {key: column[np.arange(len(column))] for key, column in rows.items()}
+            batch = make_feed(inputs, collate)(copies, training=False)
+            torch.default_generator.manual_seed(seed)  # whatever collate drew
+            Forward(model.eval(), torch.device("cpu"))(batch)
+    except Exception as error:
+        raise revive(*describe(error, "sizing the model's lazy layers")) from None
+    for layer, training in modes.items():
+        layer.training = training
+    if left := lazy_names(model):
+        raise SettingsError(
+            f"{left[0]} is lazy, and a pass in eval() does not reach it: give the layer its size"
+        )
+
+
+def read_output(
+    recipe: Recipe, frame: DataFrame, inputs: Inputs, collate: Collate | None, skip_invalid: bool
+) -> tuple[Findings, Inputs]:
+    """What the output means, and the inputs, whose label may now have classes of its own."""
+    objective = recipe.objective
+    plain = objective.outputs == "values" and objective.is_torch and "label" in inputs
+    if plain or recipe.solver:
+        return Findings(objective.meaning), inputs
+    await_executor(frame, recipe.mesh)
+    sample = take_sample(frame, inputs)
+    found = _try(recipe, sample, inputs, collate)
+    count, ignored = found.classes, found.meaning.ignored
+    if not count or not is_one_number(inputs.get("label")) or 0 <= ignored < count:
+        return found, inputs
+    needed = inputs if skip_invalid else of_role(inputs, "label")
+    label = own_classes(frame, needed, sample, count)
+    values = [float(each) for each in label.classes or ()] if label else []
+    if label is None or ignored in values:
+        return found, inputs
+    log.warning(
+        "column %r holds %d classes, from %d to %d. The model knows them as 0 to %d, in that "
+        "order, and predict gives the column's own numbers",
+        *(str(label), count, values[0], values[-1], count - 1),
+    )
+    inputs = inputs | {"label": label}
+    return _try(recipe, take_sample(frame, inputs), inputs, collate), inputs
+
+
+def await_executor(frame: DataFrame, mesh: Mesh) -> None:
+    """Spark would let a job wait for ever. With dynamic allocation, the job calls an executor."""
+    context, deadline = frame.sparkSession.sparkContext, time.monotonic() + mesh.start_timeout
+    while not slots.is_dynamic(context) and not slots.registered(context):
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"after start_timeout={mesh.start_timeout:g} s, Spark has no task slot: give it "
+                "executors, or raise start_timeout"
+            )
+        time.sleep(0.2)
+
+
+def _try(recipe: Recipe, sample: Sample, inputs: Inputs, collate: Collate | None) -> Findings:
+    objective = recipe.objective
+    if not sample.rows:
+        why = "none of the first rows is valid"
+        return unprobed(Findings(objective.meaning), objective, "label" in inputs, why)
+    model = copy.deepcopy(recipe.model)  # as `forward` may write to it
+    put_tables(model, recipe.first_rows)
+    purpose = Purpose(needs_classes(recipe.metrics), label_kind(inputs))
+    with _apart(recipe.seed):
+        return probe(model, objective, make_feed(inputs, collate), sample.rows, purpose)
+
+
+@contextmanager
+def _apart(seed: int) -> Iterator[None]:
+    """Leaves the driver's random generators as they were."""
+    with seeded(seed):
+        states = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])

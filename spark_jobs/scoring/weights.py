@@ -1,0 +1,98 @@
+"""A module's state as a saved model holds it: its `state_dict`, and what that leaves out."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ps import MeshError
+from ps.state.packing import pack
+
+_COMPILED = "_orig_mod."  # where `torch.compile` keeps the module that it wraps
+
+
+class Rest(NamedTuple):
+    """The state that is not among the weights, by name."""
+
+    extra: dict[str, Any]  # from `get_extra_state`
+    buffers: dict[str, Tensor]  # those that are not persistent
+    strides: dict[str, tuple[int, ...]]  # of tensors in another layout, such as channels_last
+    unstored: list[str]  # what only a pickle can hold
+
+
+def plain_name(name: str) -> str:
+    """The name that it has in the model that is not compiled."""
+    return name.replace(_COMPILED, "")
+
+
+def split_state(model: nn.Module) -> tuple[dict[str, Tensor], Rest]:
+    """Tied weights stand under each of their names, as `load_state_dict` expects."""
+    state = {plain_name(name): value for name, value in model.state_dict().items()}
+    weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    buffers = {plain_name(name): each for name, each in model.named_buffers(remove_duplicate=False)}
+    others = {name: value for name, value in (buffers | state).items() if name not in weights}
+    rest = Rest({}, {}, {}, [])
+    for name, value in others.items():
+        if _can_pack(value):
+            (rest.extra if name in state else rest.buffers)[name] = value
+        else:
+            rest.unstored.append(name)
+    for name, tensor in (weights | rest.buffers).items():
+        dense = tensor.layout == torch.strided and not tensor.is_contiguous()
+        if dense and torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+            rest.strides[name] = tensor.stride()
+    return weights, rest
+
+
+def put_state(model: nn.Module, weights: Mapping[str, Tensor], rest: Rest, trusted: bool) -> None:
+    """Raises `RuntimeError` if it does not fit. A `trusted` model is known to be the saved one.
+
+    A buffer takes the stored shape, since it may have grown, or been made, in training.
+    """
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {plain_name(f"{name}." if name else ""): layer for name, layer in modules}
+    for name, stored in {**weights, **rest.buffers}.items():
+        path, dot, leaf = name.rpartition(".")
+        layer, persistent = layers.get(path + dot), name in weights
+        if layer is None or leaf == "_extra_state":
+            continue
+        new = not hasattr(layer, leaf) and (trusted or not persistent)
+        if leaf in layer._buffers or new:
+            _put_buffer(layer, leaf, stored, persistent)
+    own = model.state_dict(keep_vars=True)
+    names = {plain_name(name): name for name in own}
+    kept = {name: value for name, value in own.items() if not isinstance(value, Tensor)}
+    model.load_state_dict(kept | {names.get(k, k): v for k, v in {**weights, **rest.extra}.items()})
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        strides = rest.strides.get(plain_name(name))
+        if strides and tensor.stride() != strides:
+            laid = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype)
+            tensor.data = laid.copy_(tensor.data)
+
+
+def _put_buffer(layer: nn.Module, name: str, stored: Tensor, persistent: bool) -> None:
+    """One of the right shape stays the same object, as it may be tied to another."""
+    old = layer._buffers.get(name)
+    if old is not None and nn.parameter.is_lazy(old):
+        return
+    if old is None or old.shape != stored.shape:
+        layer.register_buffer(name, stored.clone(), persistent)
+    elif not persistent:
+        old.data = stored.to(old.dtype, copy=True)
+
+
+def _can_pack(value: Any) -> bool:
+    with suppress(MeshError, RuntimeError):
+        return _is_plain(value) and bool(pack(value))
+    return False
+
+
+def _is_plain(value: Any) -> bool:
+    """Would it come back from `pack` with the type that it has?"""
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, Tensor) or type(value) in (type(None), bool, int, float, str)

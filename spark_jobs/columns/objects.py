@@ -14,11 +14,15 @@ from pyspark.sql import types as T
 
 from ps.passes.columns import Ragged
 
-_KEY, _VALUE = "psmesh_key", "psmesh_value"
+_KEY, _VALUE, _MICROS = "psmesh_key", "psmesh_value", "psmesh_micros"
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 def hashable(column: Column, kind: T.DataType) -> Column:
-    """The column in types that Spark can hash and Arrow can carry. A map becomes its entries."""
+    """The column in types that Spark can hash and Arrow can carry, whatever the time zone.
+
+    A map becomes its entries, and a timestamp a number, in structs whose field names say so.
+    """
     if isinstance(kind, T.UserDefinedType):
         return hashable(F.unwrap_udt(column), kind.sqlType())
     if isinstance(kind, T.ArrayType):
@@ -34,6 +38,8 @@ def hashable(column: Column, kind: T.DataType) -> Column:
     if isinstance(kind, T.StructType):
         fields = [hashable(column.getField(f.name), f.dataType).alias(f.name) for f in kind]
         return F.when(column.isNotNull(), F.struct(*fields))
+    if isinstance(kind, T.TimestampType):
+        return F.when(column.isNotNull(), F.struct(F.unix_micros(column).alias(_MICROS)))
     if isinstance(kind, T.YearMonthIntervalType):
         return column.cast("interval month").cast("int")
     return F.to_json(column) if kind.typeName() == "variant" else column
@@ -57,15 +63,20 @@ def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
 
 
 def _converter(kind: pa.DataType) -> Callable[[Any], Any]:
-    if pa.types.is_timestamp(kind) and kind.tz:  # whatever the session's time zone is
-        return lambda moment: moment.astimezone(datetime.UTC)
+    if _field_names(kind) == [_MICROS]:
+        return lambda row: _EPOCH + datetime.timedelta(microseconds=row[_MICROS])
     if pa.types.is_struct(kind):
         fields = {field.name: _restorer(field.type) for field in kind}
         return lambda row: {name: restore(row[name]) for name, restore in fields.items()}
     if not pa.types.is_list(kind) and not pa.types.is_large_list(kind):
         return lambda value: value
     inner, restore = kind.value_type, _restorer(kind.value_type)
-    if not pa.types.is_struct(inner) or [field.name for field in inner] != [_KEY, _VALUE]:
+    if _field_names(inner) != [_KEY, _VALUE]:
         return lambda items: list(map(restore, items))
-    collect = list if pa.types.is_nested(inner[0].type) else dict  # a list is no key of a dict
+    key = inner[0].type
+    collect = list if pa.types.is_nested(key) and _field_names(key) != [_MICROS] else dict
     return lambda entries: collect(tuple(restore(entry).values()) for entry in entries)
+
+
+def _field_names(kind: pa.DataType) -> list[str]:
+    return [field.name for field in kind] if pa.types.is_struct(kind) else []

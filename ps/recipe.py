@@ -169,7 +169,8 @@ class Recipe:
 
     def identity(self) -> dict[str, str]:
         """What a resumed run must have in common with the stored one."""
-        shapes = [(name, *t.shape, str(t.dtype)) for name, t in self.model.state_dict().items()]
+        state = self.model.state_dict().items()
+        shapes = [(name, *t.shape, str(t.dtype)) for name, t in state if isinstance(t, Tensor)]
         rehearsal = self._rehearse()
         return {
             **(self.solver.identity() if self.solver else {"solver": "None"}),

@@ -1,4 +1,4 @@
-"""Tensors as bytes, and their types by name."""
+"""Tensors as bytes, their types by name, and their way to a GPU."""
 
 import torch
 from torch import Tensor
@@ -20,6 +20,13 @@ def raw(tensor: Tensor) -> Payload:
     if not tensor.numel():
         return b""
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU goes through pinned memory, so that the host does not wait for it."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ps.tensors import to_device
+
 
 class Codec(ABC):
     """A packet is a tensor of bytes. No infinity or NaN ever decodes to a number.
@@ -50,12 +52,15 @@ class Rounding(Codec):
         return packet
 
     def decode(self, packet: Tensor, out: Tensor, gain: float, add: bool) -> None:
-        packet = packet.to(out.device)
+        packet = to_device(packet, out.device)
         if self._is_fusable(out):
             self._fused_decode(packet, out, gain, add)
+        elif not add:
+            torch.mul(self._expand(packet, len(out)), gain, out=out)
+        elif abs(gain) == 1:  # else one fused pass would round otherwise than the CPU's kernels
+            out.add_(self._expand(packet, len(out)).to(out.dtype), alpha=gain)
         else:
-            values = (self._expand(packet, len(out)) * gain).to(out.dtype)
-            (out.add_ if add else out.copy_)(values)
+            out.add_((self._expand(packet, len(out)) * gain).to(out.dtype))
 
     @abstractmethod
     def _quantise(self, values: Tensor) -> Tensor: ...

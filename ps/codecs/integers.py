@@ -27,15 +27,15 @@ class Integers(Rounding):
 
     def _quantise(self, values: Tensor) -> Tensor:
         blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
-        top = blocks.abs().amax(1, keepdim=True)
+        top = torch.linalg.vector_norm(blocks, math.inf, 1, keepdim=True)
         # Rounded down, so that the largest floats stay finite; and never too small to divide by.
         scales = ((top * (1 / self._levels)).view(torch.int32) & ~0xFFFF).clamp_(min=1 << 23)
-        scales = scales.where(top.isfinite(), 0x7FC00000)
+        scales = scales.where(top < math.inf, 0x7FC00000)
         levels = (blocks * scales.view(torch.float32).reciprocal()).nan_to_num_(0).round_()
         codes = levels.clamp_(-self._levels, self._levels).to(torch.int8)
         if self._bits == 4:
             low, high = codes.chunk(2, 1)
-            codes = (low & 15) | (high << 4)
+            codes = (low & 15).add_(high, alpha=16)
         parts = (scales >> 16).to(torch.int16), codes
         return torch.cat([part.reshape(-1).view(torch.uint8) for part in parts])
 

@@ -14,6 +14,7 @@ from ps.codecs.integers import Integers
 from ps.codecs.threshold import Threshold
 from ps.mesh import Mesh, resolved
 from ps.messages import Push
+from ps.tensors import to_device
 
 T = TypeVar("T")
 
@@ -50,13 +51,11 @@ class Streams:
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
         """A running weighted mean: one pass for each part after the first, and none to divide."""
         (first, total), *rest = parts
-        if not rest:
-            return out.copy_(first)
-        so_far = first.to(self._device)
+        so_far = to_device(first, self._device)
         for values, weight in rest:
             total += weight
-            so_far = torch.lerp(so_far, values.to(self._device), weight / total, out=out)
-        return out
+            so_far = torch.lerp(so_far, to_device(values, self._device), weight / total, out=out)
+        return so_far
 
     def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
         """What an owner is to send, and the weights that this gives every worker."""
@@ -68,7 +67,7 @@ class Streams:
 
     def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
         """The weights, from what another node has published."""
-        return values
+        return to_device(values, self._device)
 
     def unsent(self, shard: int) -> Tensor | None:
         """What a worker is to take off the published weights."""
@@ -108,9 +107,9 @@ class CodedStreams(Streams):
             if part.dtype == torch.uint8:
                 self._timed(self._codec.decode, part, out, weight / total, i > 0)
             elif i:
-                out.add_(part.to(self._device), alpha=weight / total)
+                out.add_(to_device(part, self._device), alpha=weight / total)
             else:
-                torch.mul(part.to(self._device), weight / total, out=out)
+                torch.mul(to_device(part, self._device), weight / total, out=out)
         return out
 
     def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
@@ -125,7 +124,7 @@ class CodedStreams(Streams):
 
     def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
         if whole:
-            self._taken[shard] = values.to(self._device, copy=True)
+            self._taken[shard] = to_device(values, self._device).clone()
         else:
             self._timed(self._codec.decode, values, self._taken[shard], 1, True)
         return self._taken[shard]

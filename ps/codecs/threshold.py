@@ -6,11 +6,11 @@ its sign, or, if that would be no shorter, a bitmap of two bits a value: present
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ps.codecs.codec import Codec, kernels
+from ps.tensors import to_device
 
 _SAMPLED = 48  # how many of a sample are to lie above the threshold
 _STRIDES = (1, 11, 23, 47, 97, 193, 389)  # primes, so that a sample covers every column
@@ -35,7 +35,7 @@ class Threshold(Codec):
         least = self._threshold(values, memory, difference)
         if self._is_fusable(memory):
             arrays = values.numpy(), memory.numpy()
-            places = torch.from_numpy(kernels().find_large(*arrays, difference, np.float32(least)))
+            places = torch.from_numpy(kernels().find_large(*arrays, difference, least.numpy()[()]))
         else:
             wanted = values - memory if difference else memory.add_(values)
             places = (~(wanted.float().abs() < least)).nonzero().view(-1)
@@ -49,20 +49,20 @@ class Threshold(Codec):
         return torch.cat([size.view(1).view(torch.uint8), _pack(places, negative, len(values))])
 
     def decode(self, packet: Tensor, out: Tensor, gain: float, add: bool) -> None:
-        packet = packet.to(out.device)
+        packet = to_device(packet, out.device)
         places, negative = _unpack(packet[4:], len(out))
         size = packet[:4].view(torch.float32) * gain
         if not add:
             out.zero_()
         out[places] += size.where(~negative, -size).to(out.dtype)
 
-    def _threshold(self, values: Tensor, memory: Tensor, difference: bool) -> float:
+    def _threshold(self, values: Tensor, memory: Tensor, difference: bool) -> Tensor:
         density = self._densities[difference]
         stride = max(s for s in _STRIDES if s == 1 or len(values) / s * density >= _SAMPLED)
         sample = values[::stride].add(memory[::stride], alpha=-1 if difference else 1).float()
         sizes = sample.abs().nan_to_num(0, 0)
         least = sizes.topk(math.ceil(len(sizes) * density), sorted=False).values.min()
-        return max(float(least), torch.finfo(torch.float32).tiny)  # zeros are never worth sending
+        return least.clamp(min=torch.finfo(torch.float32).tiny)  # zeros are never worth sending
 
 
 def _bitmap_bytes(count: int) -> int:
@@ -87,4 +87,4 @@ def _unpack(body: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _shifts(like: Tensor) -> Tensor:
-    return like.new_tensor([0, 2, 4, 6])
+    return torch.arange(0, 8, 2, dtype=like.dtype, device=like.device)

@@ -37,6 +37,11 @@ class LocalWorker(Worker):
         self._weight = 0.0
         self._used: set[int] = set()
 
+    def leave(self) -> None:
+        super().leave()
+        vars(self).pop("_optimizers", None)
+        self._anchors = {}
+
     def state(self) -> dict[str, Any]:
         slots = {name: self._optimizers.slots(parameter) for name, parameter in self._named}
         return {**super().state(), "slots": slots, "groups": self._optimizers.groups()}
@@ -70,7 +75,7 @@ class LocalWorker(Worker):
             change = None
             if self._weight:
                 now = self._replica.read(index)
-                change = torch.sub(self._anchors[index].to(now.device), now, out=now)
+                change = torch.sub(self._anchors[index], now, out=now)
             unused = [
                 i for i, piece in enumerate(shard.pieces) if piece.parameter not in self._used
             ]

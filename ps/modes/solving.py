@@ -26,9 +26,7 @@ class SummingWorker(Worker):
         weight = sums.new_zeros(())
         batches = self._loader.in_order(training=True, size=size, seed=0)
         for _ in range(0, rows := self._rows[self._rank], size):
-            batch = map_tensors(
-                lambda t: t.to(self._device, torch.float64), self._next_batch(batches)
-            )
+            batch = map_tensors(Tensor.double, self._next_batch(batches)._replace(host=None))
             importance = sums.new_ones(batch.rows) if batch.weight is None else batch.weight
             sums += solver.statistics(self._model, batch, importance)
             weight += importance.sum()

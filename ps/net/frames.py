@@ -65,7 +65,7 @@ class Pool:
     Buffers are anonymous mappings, which take up memory only as bytes really arrive.
     """
 
-    _LARGEST_KEPT = 16 << 20
+    _LARGEST_KEPT = 32 << 20  # a GPU's shard
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)

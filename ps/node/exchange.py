@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ps.codecs.streams import Streams
-from ps.lanes import Lane
 from ps.messages import Fetch, Fetched, Gauge, Norm, Payload, Publish, Push
-from ps.node.courier import Courier
 from ps.node.fetcher import Fetcher
 from ps.node.monitor import Monitor
 from ps.node.peers import Peers
+from ps.node.sender import Sender
 from ps.server.machine import Send, Server
+from ps.side_stream import SideStream
 from ps.tables.rows import Values, pack_rows, unpack_rows
 from ps.tables.store import Store
 from ps.tensors import dtype_of, raw
@@ -43,7 +43,7 @@ class Exchange:
         streams: Streams,
         peers: Peers,
         monitor: Monitor,
-        lane: Lane,
+        side: SideStream,
     ) -> None:
         self._plan = plan = store.plan
         self._rank = rank
@@ -53,8 +53,8 @@ class Exchange:
         self._peers = peers
         self._monitor = monitor
         self._lock = threading.Lock()
-        self._lane = lane  # all of the server's arithmetic runs there
-        self._courier = Courier(lane, monitor.wake)
+        self._side = side  # all of the server's arithmetic runs there
+        self._sender = Sender(side, monitor.wake)
         self._dtypes = [dtype_of(plan.dtype(shard)) for shard in range(len(plan.shards))]
         self._leaves = [s.owner != rank and not plan.children(s.owner, rank) for s in plan.shards]
         # When steps do not wait for the wire, this much may queue for a link before they do.
@@ -70,7 +70,7 @@ class Exchange:
         self.clock = self.skipped = -1
 
     def close(self) -> None:
-        self._courier.close()
+        self._sender.close()
 
     def take_readings(self) -> Readings:
         """Those since the last call."""
@@ -81,7 +81,7 @@ class Exchange:
         return taken
 
     def share(self) -> None:
-        with self._lock, self._lane:
+        with self._lock, self._side.use():
             for to, news, weights, _ in self._server.share():
                 assert isinstance(news, Publish) and not isinstance(weights, list)
                 known = None if weights is None else self._streams.published(news.shard, weights)
@@ -90,10 +90,8 @@ class Exchange:
     def push(self, push: Push, gradient: Values | None) -> None:
         whole = push.whole and self._streams.keeps_unsent  # else a packet leaves out little
         push = replace(push, version=self._pulled[push.shard], whole=whole)
-        self._courier.send(partial(self._push, push, gradient), gradient)
-
-    def _push(self, push: Push, gradient: Values | None) -> None:
-        with self._lock, self._lane:
+        self._side.after_model([gradient] if isinstance(gradient, Tensor) else [])
+        with self._lock, self._side.use():
             if isinstance(gradient, Tensor):
                 gradient = self._streams.push(push, gradient, self._leaves[push.shard])
             self._carry_out(self._server.receive(self._rank, push, gradient))
@@ -105,29 +103,29 @@ class Exchange:
         if isinstance(message, Fetch | Fetched):
             self._fetcher.receive(sender, message, payload)
         else:
-            values = (
-                None
-                if isinstance(message, Norm) or not len(payload)
-                else self._decode(message, payload)
-            )
-            with self._lock, self._lane:
-                self._carry_out(self._server.receive(sender, message, values))
+            with self._side.use():
+                values = self._decode(message, payload)
+                with self._lock:
+                    self._carry_out(self._server.receive(sender, message, values))
         self._serving += time.perf_counter() - began
 
-    def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
+    def pull(self, clock: float, take: Callable[[int, Tensor], None]) -> Iterator[int]:
         def complete() -> bool:
-            sent = self._courier.is_idle() and self._peers.backlog() <= self._window
+            sent = self._sender.is_idle() and self._peers.backlog() <= self._window
             return sent and self._slowest() >= clock
 
         done = False
         while not done:
             self._wait(lambda: self._fresh or complete())
             with self._lock:
-                fresh, self._fresh = self._fresh, {}
-                done, self.clock = complete(), self._slowest()
-            for shard, (version, weights) in fresh.items():
-                self._pulled[shard] = version
-                yield shard, weights
+                fresh, done, self.clock = list(self._fresh), complete(), self._slowest()
+            for shard in fresh:
+                with self._lock:  # since the next publish may change these weights in place
+                    self._pulled[shard], weights = self._fresh.pop(shard)
+                    self._side.before_model()
+                    take(shard, weights)
+                    self._side.after_model()
+                yield shard
 
     def unsent(self, shard: int) -> Tensor | None:
         return self._streams.unsent(shard)
@@ -137,13 +135,14 @@ class Exchange:
         self._monitor.wait(ready, self._generation)
         self._idle += max(0.0, time.perf_counter() - self._serving - began)
 
-    def _decode(self, message: Push | Publish, payload: Payload) -> Values:
+    def _decode(self, message: Push | Norm | Publish, payload: Payload) -> Values | None:
+        if isinstance(message, Norm) or not len(payload):
+            return None
         if self._plan.holds_rows(message.shard):
             return unpack_rows(payload, self._plan.layout.tables)
         plain = message.whole or not self._streams.coded
-        return torch.frombuffer(
-            payload, dtype=self._dtypes[message.shard] if plain else torch.uint8
-        )
+        dtype = self._dtypes[message.shard] if plain else torch.uint8
+        return self._side.pinned(torch.frombuffer(payload, dtype=dtype))
 
     def _slowest(self) -> int:
         return min(self._clocks.values(), default=sys.maxsize)
@@ -173,7 +172,7 @@ class Exchange:
         if values is not None:
             if weights is None:
                 weights = self._streams.take(news.shard, values, news.whole)
-            self._fresh[news.shard] = news.version, self._lane.to_model(weights)
+            self._fresh[news.shard] = news.version, weights
         elif self._plan.holds_rows(news.shard):
             self._pulled[news.shard] = news.version
         if news.skipped:
@@ -183,11 +182,18 @@ class Exchange:
     def _send(
         self, to: Sequence[int], message: Push | Norm | Publish, values: Values | None
     ) -> None:
+        if to:
+            copied = None
+            if isinstance(values, Tensor):
+                values, copied = self._side.to_host(values)
+            self._sender.send(partial(self._write, to, message, values), copied)
+
+    def _write(
+        self, to: Sequence[int], message: Push | Norm | Publish, values: Values | None
+    ) -> None:
         payload: Payload = b""
-        if to and values is not None:
-            payload = (
-                raw(self._lane.to_host(values)) if isinstance(values, Tensor) else pack_rows(values)
-            )
+        if values is not None:
+            payload = raw(values) if isinstance(values, Tensor) else pack_rows(values)
         # Later shards hold earlier layers, which the next forward pass needs first.
         urgency = 0 if isinstance(message, Norm) else message.shard
         for rank in to:

@@ -1,5 +1,6 @@
 """What a node does for each of the coordinator's orders, from one `Assign` to the next."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,6 @@ import torch
 from ps import messages as m
 from ps.codecs.streams import open_streams
 from ps.errors import ProtocolError
-from ps.lanes import open_lane
 from ps.mesh import lead
 from ps.messages import Payload
 from ps.modes.kits import kit_for
@@ -24,6 +24,7 @@ from ps.node.monitor import Monitor
 from ps.node.peers import Door, Peers
 from ps.recipe import Recipe
 from ps.server.rows import WithRows
+from ps.side_stream import SideStream, open_side_stream
 from ps.state.packing import pack, unpack
 from ps.state.parts import Part
 from ps.tables.store import Store
@@ -45,6 +46,10 @@ class Outfit:
     report: Callable[[m.Message, Payload], object]
     shelf: Shelf = field(default_factory=dict)
     store: Store | None = None
+    side: SideStream = field(init=False)  # one for good, as torch caches freed memory by stream
+
+    def __post_init__(self) -> None:
+        self.side = open_side_stream(self.device)
 
 
 class Generation:
@@ -59,6 +64,7 @@ class Generation:
         if node.store is None or node.store.plan != assign.plan:
             node.store = Store(assign.plan, node.rank)
         self._store = node.store
+        self._side = node.side if assign.plan.nodes > 1 else SideStream()  # with nothing to overlap
         wait = partial(node.monitor.wait, generation=self.number)
         self.custody = Custody(node.rank, node.shelf, node.store, self._peers, self._held, wait)
         node.network.never_rests = assign.plan.overlaps or lead(node.recipe.mesh) is not None
@@ -70,6 +76,9 @@ class Generation:
         self._peers.close()
         if self._restored:
             self._exchange.close()
+            self._side.after_model()  # what it has published is about to be freed
+            if self._node.worker:
+                self._node.worker.leave()
 
     def obey(self, order: m.Message, payload: Payload) -> None:
         worker = self._node.worker
@@ -99,9 +108,9 @@ class Generation:
             case m.Observe():
                 self._observe(order.score)
             case m.Snapshot():
-                answer = m.Copied(
-                    self.number, self.custody.snapshot(order, self._part(), self.step)
-                )
+                self._side.before_model()
+                sent = self.custody.snapshot(order, self._part(), self.step)
+                answer = m.Copied(self.number, sent)
             case _:
                 raise ProtocolError(f"{order} is not an order")
         self._node.report(answer, result)
@@ -111,7 +120,7 @@ class Generation:
             worker.pull(step)
             worker.step = step
         else:
-            deque(self._exchange.pull(step), maxlen=0)
+            deque(self._exchange.pull(step, lambda *_: None), maxlen=0)
         self.step = step
 
     def _account(self, seconds: float) -> m.Trained:
@@ -137,21 +146,30 @@ class Generation:
             packed = self.custody.rewind(order.snapshot, order)
         part: Part = unpack(packed)
         recipe, kit = node.recipe, kit_for(node.recipe)
-        self._streams = streams = open_streams(
-            recipe.mesh, plan.workers, node.device, part["streams"]
-        )
-        self._shards = kit.shards(
-            recipe, plan, node.rank, node.device, order.total_steps, part, streams
-        )
+        if self.number > 1:
+            gc.collect()  # or the generation before, which has cycles, would keep its tensors
+        self._side.after_model()
+        with self._side.use():  # memory belongs to the stream that allocates it
+            streams = open_streams(recipe.mesh, plan.workers, node.device, part["streams"])
+            self._streams, self._shards = (
+                streams,
+                kit.shards(recipe, plan, node.rank, node.device, order.total_steps, part, streams),
+            )
         clip_norm = recipe.clip_norm if kit.servers_clip else None
         self._arithmetic = WithRows(self._shards, self._store, part.get("tables", []))
         if order.snapshot is None:
             self._begin_tables(stored=bool(part.get("tables")))
         self._store.open(order.snapshot)
         server = kit.server(plan, node.rank, order.step, clip_norm, self._arithmetic)
-        lane = open_lane(node.device)
         self._exchange = Exchange(
-            self._store, node.rank, self.number, server, streams, self._peers, node.monitor, lane
+            self._store,
+            node.rank,
+            self.number,
+            server,
+            streams,
+            self._peers,
+            node.monitor,
+            self._side,
         )
         self._restored = True
         if node.worker:

@@ -76,6 +76,8 @@ class Peers:
     def close(self) -> None:
         with self._lock:
             self._open = False
+            # A closed link may linger, and must not keep the generation's tensors alive.
+            self._deliver, self._broken = lambda *_: None, lambda *_: None
             for link in self._ranks:
                 link.close()
 

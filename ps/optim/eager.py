@@ -26,6 +26,12 @@ def building() -> Iterator[None]:
             Optimizer.add_param_group = wrapped  # type: ignore[method-assign]
 
 
+def skip_capture_check(optimizer: Optimizer) -> None:
+    """In each step torch asks if a CUDA graph is being captured, which starts CUDA on any host
+    that has a GPU, also for parameters on the CPU. No step here is captured."""
+    vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+
+
 def step(optimizer: Optimizer) -> None:
     """Only for torch's own classes, and only if they have no hooks."""
     with torch.no_grad():

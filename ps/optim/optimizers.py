@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn, optim
+from torch import Tensor, empty, nn, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
 from ps.optim import eager
+from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
 from ps.state.parts import Groups, Slots
 from ps.tables.layers import find_tables, is_large
@@ -24,8 +25,10 @@ _ELEMENT_WISE = {
 }  # fmt: skip
 _PER_TENSOR = {optim.Adafactor, optim.Muon}
 _KNOWN = _ELEMENT_WISE | _PER_TENSOR | {optim.SparseAdam}
+_STEPS_ON_HOST = _KNOWN - {optim.ASGD}
 _FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are only sometimes used
 _KERNEL_CHOICE = {"fused", "foreach", "capturable", "differentiable"}
+_COUNTERS = {"step", "mu_product"}  # on the host, unless the kernel is fused
 _MEMBERS = {"params", "param_names"}
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas"}
 
@@ -39,11 +42,13 @@ class Optimizers:
         total_steps: int,
     ) -> None:
         self._model = model
+        self._on_device = empty((), device=next((p.device for p in model.parameters()), None))
         made = _call("optimizer", "lambda m: torch.optim.AdamW(m.parameters())", optimizer, model)
         self._all: list[optim.Optimizer] = list(made) if isinstance(made, list | tuple) else [made]
         names = {parameter: name for name, parameter in model.named_parameters()}
         for each in self._all:
             _check(each, names)
+            eager.skip_capture_check(each)
         self._groups = [
             (group, {names[p] for p in group["params"] if _is_dense(p)})
             for each in self._all
@@ -174,10 +179,18 @@ class Optimizers:
             each.step(score)
 
     def slots(self, tensor: Tensor) -> Slots:
-        return [each.state.get(tensor, {}) for each in self._all]
+        return [
+            each.state.get(tensor, {})
+            if type(each) in _KNOWN
+            else mark_host_tensors(each.state.get(tensor, {}), tensor.device)
+            for each in self._all
+        ]
 
     def take_slots(self, tensor: Tensor) -> Slots:
-        return [each.state.pop(tensor, {}) for each in self._all]
+        slots = self.slots(tensor)
+        for each in self._all:
+            each.state.pop(tensor, None)
+        return slots
 
     def put_slots(self, name: str, tensor: Tensor, slots: Slots) -> None:
         fused = any(
@@ -185,31 +198,31 @@ class Optimizers:
             for group, names in self._groups
         )
 
-        def place(key: str, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            counter = key == "step" or value.dim() == 0 < tensor.dim()
-            return value.to("cpu" if counter and not fused else tensor.device, copy=True)
-
         for each, slot in zip(self._all, slots, strict=True):
             if slot:
-                each.state[tensor] = {key: place(key, value) for key, value in slot.items()}
+                each.state[tensor] = state = place(slot, tensor)
+                on_host = (
+                    _COUNTERS & state.keys() if type(each) in _STEPS_ON_HOST and not fused else ()
+                )
+                state.update({key: state[key].cpu() for key in on_host})
 
     def groups(self) -> Groups:
         """What optimizers that we do not know keep in their parameter groups."""
         left_out = _MEMBERS | (_SCHEDULED if self._schedulers else set())
-        return [
+        groups = [
             [
                 {k: v for k, v in group.items() if k not in left_out and not callable(v)}
                 for group in ([] if _is_known(each) else each.param_groups)
             ]
             for each in self._all
         ]
+        marked: Groups = mark_host_tensors(groups, self._on_device.device)
+        return marked
 
     def put_groups(self, groups: Groups) -> None:
         for each, stored in zip(self._all, groups, strict=False):
             for group, entries in zip(each.param_groups, stored, strict=False):
-                group.update(entries)
+                group.update(place(entries, self._on_device))
 
     def _plateaus(self) -> Iterator[ReduceLROnPlateau]:
         return (each for each in self._schedulers if isinstance(each, ReduceLROnPlateau))

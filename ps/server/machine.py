@@ -45,7 +45,7 @@ class Send(NamedTuple, Generic[T]):
 class Arithmetic(Protocol[T]):
     def average(self, shard: int, parts: Sequence[tuple[T, float]]) -> T: ...
 
-    def squared_norm(self, values: T) -> float: ...
+    def squared_norm(self, means: Sequence[T]) -> float: ...
 
     def update(self, step: int, gradients: Mapping[int, Gradient[T]], scale: float) -> None:
         """Apply `gradients`, the latest results of `average`, after `step` earlier updates."""
@@ -129,7 +129,7 @@ class Server(Generic[T]):
 
     def _measure(self, step: int) -> list[Send[T]]:
         means = [g.values for g in self._averaged.values() if g.values is not None]
-        norm = Norm(step, math.fsum(map(self._arithmetic.squared_norm, means)))
+        norm = Norm(step, self._arithmetic.squared_norm(means))
         others = [owner for owner in self._owners if owner != self._rank]
         return [Send(others, norm), *self._on_norm(self._rank, norm)]
 

@@ -1,6 +1,5 @@
 """A server's arithmetic when it owns rows too. To its machine, they are one more shard."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -29,9 +28,10 @@ class WithRows:
         by_table: zip[tuple[Rows, ...]] = zip(*(values for values, _ in parts), strict=True)
         return [add_up(each, factors) for each in by_table]
 
-    def squared_norm(self, values: Values) -> float:
-        tensors = [values] if isinstance(values, Tensor) else [rows.values for rows in values]
-        return math.fsum(map(self._dense.squared_norm, tensors))
+    def squared_norm(self, means: Sequence[Values]) -> float:
+        dense = [mean for mean in means if isinstance(mean, Tensor)]
+        rows = [each.values for mean in means if isinstance(mean, list) for each in mean]
+        return self._dense.squared_norm(dense) + self._dense.squared_norm(rows)
 
     def update(self, step: int, gradients: Mapping[int, Gradient[Any]], scale: float) -> None:
         dense = {shard: g for shard, g in gradients.items() if not self._plan.holds_rows(shard)}

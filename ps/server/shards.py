@@ -1,5 +1,6 @@
 """A server's tensors: the master weights of its shards, and the arithmetic on them."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -13,7 +14,7 @@ from ps.plan.model import Plan
 from ps.recipe import Recipe
 from ps.server.machine import Gradient
 from ps.state.parts import Part, Slice, cut
-from ps.tensors import dtype_of, is_finite
+from ps.tensors import dtype_of, is_finite, to_device
 
 
 class Shards:
@@ -34,8 +35,8 @@ class Shards:
         self._device = device
         self._masters: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
-        self._pieces: dict[int, list[tuple[str, Tensor, Tensor]]] = {}  # name, weights, gradient
-        model = skeleton(recipe.model)
+        self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
+        model = skeleton(recipe.model).to(device)
         self.optimizers = self._make_optimizers(recipe, model, total_steps)
         self.optimizers.fuse()
         self.optimizers.put_groups(part["groups"])
@@ -53,8 +54,7 @@ class Shards:
             sizes = [piece.size for piece in shard.pieces]
             self._masters[index] = master = self._empty(index)
             self._pieces[index] = []
-            views = zip(master.split(sizes), self._mean(index).split(sizes), strict=True)
-            for piece, (weights, gradient) in zip(shard.pieces, views, strict=True):
+            for piece, weights in zip(shard.pieces, master.split(sizes), strict=True):
                 parameter = layout[piece.parameter]
                 saved = stored[parameter.name, piece.start]
                 weights.copy_(saved["weights"].reshape(-1))
@@ -67,16 +67,15 @@ class Shards:
                     for slot in fresh[piece.parameter]
                 ]
                 self.optimizers.put_slots(parameter.name, tensor, slots)
-                self._pieces[index].append((parameter.name, tensor, gradient.view_as(tensor)))
+                self._pieces[index].append((parameter.name, tensor))
 
     def slices(self, step: int) -> list[Slice]:
         """The state as it is after `step`. No snapshot may hold weights that are not finite."""
         slices = []
         for index, pieces in self._pieces.items():
-            for piece, (name, tensor, _) in zip(
-                self._plan.shards[index].pieces, pieces, strict=True
-            ):
-                if not is_finite(tensor.detach()):
+            finite = is_finite(self._masters[index])
+            for piece, (name, tensor) in zip(self._plan.shards[index].pieces, pieces, strict=True):
+                if not finite and not is_finite(tensor.detach()):
                     raise weights_not_finite(name, step)
                 slots = self.optimizers.slots(tensor)
                 slices.append(Slice(name=name, start=piece.start, weights=tensor, slots=slots))
@@ -85,11 +84,21 @@ class Shards:
     # The arithmetic that the server's machine asks for
 
     def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
-        return self._streams.average(parts, self._mean(shard))
+        if len(parts) == 1 and parts[0][0].dtype != torch.uint8:  # no packet, and nothing to add
+            return to_device(parts[0][0], self._device)
+        if shard not in self._means:
+            self._means[shard] = self._empty(shard)
+        return self._streams.average(parts, self._means[shard])
 
-    def squared_norm(self, values: Tensor) -> float:
-        wide = torch.complex128 if values.is_complex() else torch.float64
-        return float(torch.linalg.vector_norm(values, dtype=wide)) ** 2
+    def squared_norm(self, means: Sequence[Tensor]) -> float:
+        """With one wait for the device. There, float64 would cost a copy of each mean."""
+
+        def norm(mean: Tensor) -> Tensor:
+            wide = torch.promote_types(mean.dtype, torch.float64 if mean.is_cpu else torch.float32)
+            return torch.linalg.vector_norm(mean, dtype=wide)  # type: ignore[no-any-return]
+
+        norms = torch.stack([norm(mean) for mean in means]).tolist() if means else []
+        return math.fsum(each**2 for each in norms)
 
     def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
         tensors = []
@@ -98,20 +107,19 @@ class Shards:
                 continue
             if scale != 1:
                 gradient.values.mul_(scale)
-            for i, (name, tensor, view) in enumerate(self._pieces[shard]):
-                tensor.grad = None if i in gradient.unused else view
-                tensors.append((name, tensor))
+            pieces = self._pieces[shard]
+            views = gradient.values.split_with_sizes([tensor.numel() for _, tensor in pieces])
+            for i, (_, tensor) in enumerate(pieces):
+                tensor.grad = None if i in gradient.unused else views[i].view_as(tensor)
+            tensors += pieces
         self.optimizers.schedule(step)
         if tensors:
             self.optimizers.step(tensors)
+        for _, tensor in tensors:
+            tensor.grad = None
 
     def weights(self, shard: int, ahead: float | None = None) -> Tensor:
         return self._masters[shard]
-
-    def _mean(self, shard: int) -> Tensor:
-        if shard not in self._means:
-            self._means[shard] = self._empty(shard)
-        return self._means[shard]
 
     def _empty(self, shard: int) -> Tensor:
         dtype = dtype_of(self._plan.dtype(shard))

@@ -12,6 +12,7 @@ from ps.plan.model import Plan
 from ps.tables.layers import find_tables
 from ps.tables.remote import Found, Remote, veil_nested
 from ps.tables.rows import Gradients, Groups, Ids, Rows, add_up
+from ps.tensors import to_device
 
 Fetch = Callable[[int, Sequence[Ids]], Tensor]  # a table's rows, by each owner's numbers for them
 
@@ -34,11 +35,13 @@ class Lookups:
         self._used: list[list[_Lookup]] = [[] for _ in self._spans]  # in this step
         self._nothing = []
         self._hooks = []
+        self._weights: list[Remote] = []
         layers = find_tables(model)
         for index, table in enumerate(plan.layout.tables):
             weight = model.get_parameter(table.name)
             assert isinstance(weight, Remote)
             weight.finder = partial(self._find, index)
+            self._weights.append(weight)
             empty = torch.empty(0, table.width, dtype=weight.dtype)
             self._nothing.append(Rows(np.empty(0, np.int64), empty))
             self._hooks += [
@@ -49,6 +52,8 @@ class Lookups:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        for weight in self._weights:
+            weight.finder = None
 
     def clear(self) -> None:
         for lookups in self._used:
@@ -78,7 +83,7 @@ class Lookups:
 
     def _find(self, table: int, ids: Tensor, padding: int | None) -> Found:
         groups = Groups.of(self._key(table, ids.cpu().numpy().astype(np.int64, copy=False)))
-        rows = self._fetch(table, self._split(table, groups.ids)).to(self._device)
+        rows = to_device(self._fetch(table, self._split(table, groups.ids)), self._device)
         at = np.flatnonzero(groups.ids == (-1 if padding is None else self._key(table, padding)))
         lookup = _Lookup(groups, rows, int(at[0]) if len(at) else None)
         if torch.is_grad_enabled():
@@ -101,7 +106,7 @@ class _Lookup:
         self.groups = groups
         self.rows = rows
         self.padding = padding
-        self.places = torch.from_numpy(groups.inverse()).to(rows.device)
+        self.places = to_device(torch.from_numpy(groups.inverse()), rows.device)
 
     def spread(self) -> Tensor:
         spread: Tensor = _Spread.apply(self.rows, self.places, self.groups)  # type: ignore[no-untyped-call]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ps.messages import Payload
 from ps.plan.model import Table
-from ps.tensors import dtype_of, raw
+from ps.tensors import dtype_of, raw, to_device
 
 Ids = NDArray[np.int64]
 
@@ -55,7 +55,9 @@ class Groups(NamedTuple):
 
     def sum(self, values: Tensor, factors: Tensor | None = None) -> Tensor:
         """Of each group's `values`, each times its factor."""
-        order, starts = (torch.from_numpy(a).to(values.device) for a in (self.order, self.starts))
+        order, starts = (
+            to_device(torch.from_numpy(a), values.device) for a in (self.order, self.starts)
+        )
         factors = None if factors is None else factors[order]
         return F.embedding_bag(order, values, starts, mode="sum", per_sample_weights=factors)
 

@@ -10,14 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ps.errors import TrainingError
-from ps.lanes import open_lane
 from ps.passes.feed import Batch, Feed, map_tensors
+from ps.side_stream import open_side_stream
+from ps.tensors import to_device
 from ps.worker.child import Child
 from ps.worker.spool import Partition
 
 _AHEAD = 2  # batches
+_Fetched = tuple[Batch, list[Tensor]]  # and those of its tensors that are being copied to a GPU
 
 
 class Request(NamedTuple):
@@ -36,7 +39,8 @@ class Loader:
         self._feed = feed
         self._partition = partition
         self._child = self._fork()
-        self._lane = open_lane(device)
+        self._device = device
+        self._side = open_side_stream(device)
         self._thread = ThreadPoolExecutor(1, "psmesh-loader")
 
     def close(self) -> None:
@@ -45,7 +49,7 @@ class Loader:
         self._thread.shutdown(cancel_futures=True)
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
-        if self._child or self._lane.concurrent:
+        if self._child or self._side.concurrent:
             return self._ahead(iter(requests))
         return map(self._make, requests)
 
@@ -57,14 +61,15 @@ class Loader:
     def _ahead(self, requests: Iterator[Request]) -> Iterator[Batch]:
         waiting = deque(map(self._start, islice(requests, _AHEAD)))
         while waiting:
-            batch = self._finish(*waiting.popleft())
+            batch, copies = self._finish(*waiting.popleft())
+            self._side.before_model(copies)
             waiting.extend(map(self._start, islice(requests, 1)))
             yield batch
 
-    def _start(self, request: Request) -> tuple[Request, Future[Batch]]:
+    def _start(self, request: Request) -> tuple[Request, Future[_Fetched]]:
         return request, self._thread.submit(self._fetch, request)
 
-    def _finish(self, request: Request, started: Future[Batch]) -> Batch:
+    def _finish(self, request: Request, started: Future[_Fetched]) -> _Fetched:
         """A child that has died gets one successor for this batch."""
         try:
             return started.result()
@@ -83,11 +88,19 @@ class Loader:
     def _fork(self) -> Child[Request, Batch] | None:
         return Child("collate", self._collate) if self._feed.collate else None
 
-    def _fetch(self, request: Request) -> Batch:
-        batch = (self._child or self._make)(request)
-        with self._lane:
-            moved: Batch = map_tensors(self._lane.to_model, batch)
-        return moved
+    def _fetch(self, request: Request) -> _Fetched:
+        batch, copies = (self._child or self._make)(request), []
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_nested or tensor.layout != torch.strided:  # the model's thread moves these
+                return tensor
+            copies.append(to_device(tensor, self._device))
+            return copies[-1]
+
+        if self._side.concurrent:
+            with self._side.use():
+                batch = map_tensors(move, batch)._replace(host=batch)
+        return batch, copies
 
     def _collate(self, request: Request) -> Batch:
         torch.default_generator.manual_seed(request.seed % 2**64)

@@ -1,7 +1,7 @@
 """The model's parameters as a worker sees them: shards of weights in, shards of gradients out."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -26,8 +26,13 @@ class Replica:
         trained = set(self.parameters)
         for parameter in model.parameters():
             parameter.requires_grad_(parameter in trained)
-        for parameter in self.parameters:
-            parameter.data = parameter.data.contiguous()
+        # Shards hold values row by row. Those of any other layout, such as channels_last, pass
+        # through a copy in that order.
+        self._row_major = {
+            i: p.detach().contiguous()
+            for i, p in enumerate(self.parameters)
+            if not p.is_contiguous()
+        }
         self._sizes = [[piece.size for piece in shard.pieces] for shard in plan.shards]
         # Our own shards go last, so that other servers start while we work on these.
         order = sorted(range(len(plan.shards)), key=lambda i: plan.shards[i].owner == rank)
@@ -42,8 +47,10 @@ class Replica:
         self._arrived: set[int] = set()
         overlap = overlap and plan.overlaps
         shards = {parameter: self._shards_of[i] for i, parameter in enumerate(self.parameters)}
-        # No row may be fetched until its owner has finished the step before.
-        self.arrivals = Arrivals(model, shards, overlap and not plan.table_owners)
+        # No row may be fetched until its owner has finished the step before. On a GPU the host's
+        # time is what counts, and watching the forward pass would about double it.
+        lazy = overlap and not plan.table_owners and all(p.is_cpu for p in self.parameters)
+        self.arrivals = Arrivals(model, shards, lazy)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(self.parameters if overlap else [])
@@ -52,21 +59,31 @@ class Replica:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self.clear_gradients()
         self._lookups.close()
 
     def write(self, shard: int, weights: Tensor) -> None:
-        views = self._weights(shard)
-        torch.split_with_sizes_copy(weights.to(views[0].device), self._sizes[shard], out=views)
+        torch.split_with_sizes_copy(weights, self._sizes[shard], out=self._weights(shard))
+        for parameter, copy in self._reordered(shard):
+            parameter.copy_(copy)
 
     def read(self, shard: int) -> Tensor:
+        for parameter, copy in self._reordered(shard):
+            copy.copy_(parameter)
         return torch.cat(self._weights(shard))
+
+    def _reordered(self, shard: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for piece in self._plan.shards[shard].pieces if self._row_major else ():
+            if piece.parameter in self._row_major:
+                yield self.parameters[piece.parameter].data, self._row_major[piece.parameter]
 
     def _weights(self, shard: int) -> list[Tensor]:
         pieces = self._plan.shards[shard].pieces
-        places = [self.parameters[piece.parameter].data_ptr() for piece in pieces]
+        tensors = [self._row_major.get(p.parameter, self.parameters[p.parameter]) for p in pieces]
+        places = [tensor.data_ptr() for tensor in tensors]
         known, views = self._targets.get(shard, ([], []))
         if places != known:  # a layer may move its weights, as RNNs do for cuDNN
-            views = [self._view(self.parameters[p.parameter].detach(), p) for p in pieces]
+            views = [self._view(t.detach(), p) for t, p in zip(tensors, pieces, strict=True)]
             self._targets[shard] = places, views
         return views
 
@@ -76,8 +93,8 @@ class Replica:
         self._lookups.clear()
 
     def scale_gradients(self, factor: float) -> None:
-        for gradient in self._gradients():
-            gradient.mul_(factor)
+        if gradients := self._gradients():
+            torch._foreach_mul_(gradients, factor)
 
     def has_finite_gradients(self) -> bool:
         """With one wait for the device."""
@@ -144,12 +161,17 @@ class Replica:
 
     @staticmethod
     def _view(tensor: Tensor, piece: Piece) -> Tensor:
-        flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+        flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
         return flat if piece.size == flat.numel() else flat[piece.start : piece.stop]
 
 
 def _dense_gradient(parameter: Tensor) -> Tensor | None:
+    """In the parameter's own layout, as fused optimizers need it."""
     gradient = parameter.grad
-    if gradient is not None and (gradient.is_sparse or not gradient.is_contiguous()):
-        parameter.grad = gradient = gradient.to_dense().contiguous()
+    if gradient is not None and (gradient.is_sparse or _order(gradient) != _order(parameter)):
+        parameter.grad = gradient = torch.empty_like(parameter).copy_(gradient.to_dense())
     return gradient
+
+
+def _order(tensor: Tensor) -> object:
+    return tensor.is_contiguous() or tensor.stride()

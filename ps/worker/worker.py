@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -39,14 +39,22 @@ class Servers(Protocol):
     def fetch(self, table: int, ids: Sequence[Ids]) -> Tensor:
         """A table's rows, given each owner's numbers for them."""
 
-    def pull(self, clock: float) -> Iterator[tuple[int, Tensor]]:
-        """Shards and their weights as they arrive, until every shard's clock has reached this."""
+    def pull(self, clock: float, take: Callable[[int, Tensor], None]) -> Iterator[int]:
+        """Gives each shard's weights to `take` as they arrive, and then yields the shard, until
+        every shard's clock has reached this."""
 
     def unsent(self, shard: int) -> Tensor | None:
         """What a codec has held back of this worker's change, if its weights are to keep that."""
 
     clock: int  # as of the last pull: every worker had pushed for so many steps
     skipped: int  # the latest step that was not applied, since some worker's gradient overflowed
+
+
+class _Loss(NamedTuple):
+    mean: Tensor
+    weight: float
+    epoch: int
+    step: int
 
 
 class Worker:
@@ -71,6 +79,7 @@ class Worker:
         self._buffers = Buffers(self._model)
         self._joined = self._graph_checked = False
         self.tally = Tally()
+        self._unread: list[_Loss] = []
         self._gauges: dict[str, Gauge] = {}
         self._data_seconds = 0.0
         self.step = 0  # of the run: how many are done
@@ -86,8 +95,6 @@ class Worker:
         state: Mapping[str, Any],
         total_steps: int,
     ) -> None:
-        if self._joined:
-            self._replica.close()
         lookups = Lookups(self._model, plan, self._rank, servers.fetch, self._device)
         overlap = self._recipe.mesh.overlap
         self._replica: Replica = Replica(self._model, plan, self._rank, overlap, lookups)
@@ -98,6 +105,14 @@ class Worker:
         self._batches: Batches | None = None
         self.take_readings()
         self._restore(state, total_steps)
+
+    def leave(self) -> None:
+        """Lets go of the generation, and so of its memory."""
+        if self._joined:
+            self._replica.close()
+            del self._replica, self._servers
+        self._joined = False
+        self._unread = []
 
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
         self._buffers.load(state.get("buffers", {}), self._device)
@@ -130,9 +145,7 @@ class Worker:
         """Weights enter the model only so: before their use, and never during backward."""
 
         def incoming() -> Iterator[int]:
-            for shard, weights in self._servers.pull(clock):
-                self._take(shard, weights)
-                yield shard
+            yield from self._servers.pull(clock, self._take)
             if self._scale and self.in_lockstep:
                 self._scale.settle(int(clock), self._servers.skipped == clock)
 
@@ -149,6 +162,7 @@ class Worker:
         self._model.train()
         for step in range(leg.start, leg.stop):
             self._take_step(leg, step)
+        self._read_losses()
         return self._buffers.changed() if leg.closes else None
 
     @torch.no_grad()
@@ -184,7 +198,7 @@ class Worker:
         scale = batches.whole_size(step) if objective.summed else 1
         replica.clear_gradients()
         loss: Tensor | None = None
-        summed = total = 0.0
+        total = 0.0
         for _ in self._split(rows):
             if loss is not None:
                 loss.backward()
@@ -193,16 +207,17 @@ class Worker:
             if not weight:
                 loss = None
                 continue
-            value = self._checked(mean, batches.epoch, step)
+            self._check_graph(mean)
+            self._unread.append(_Loss(mean.detach(), weight, batches.epoch, step))
+            if mean.is_cpu:  # on a GPU that would be a wait, and is left to the leg's end
+                self._read_losses()
             if total:  # keep the gradients so far a share of the mean over all rows so far
                 replica.scale_gradients(total / (total + weight))
-            summed += value * weight
             total += weight
             factor = scale * weight / total * (self._scale.value if self._scale else 1)
             loss = mean if factor == 1 else mean * factor
         replica.arrivals.finish()
-        old = self.tally
-        self.tally = Tally(old.rows + len(rows), old.loss + summed, old.weight + total)
+        self.tally = Tally(self.tally.rows + len(rows), self.tally.loss, self.tally.weight + total)
         return loss, total
 
     def _unscale(self, scale: LossScale, loss: Tensor | None, weight: float) -> float:
@@ -210,21 +225,31 @@ class Worker:
         self._replica.complete(loss, None)
         self._replica.scale_gradients(1 / scale.value)
         self._overflowed = not self._replica.has_finite_gradients()
+        if self._overflowed:
+            self._read_losses()  # no scale would help a loss that is not finite
         if not self.in_lockstep:
             scale.settle(self.step + 1, self._overflowed)
         return 0.0 if self._overflowed else weight
 
-    def _checked(self, loss: Tensor, epoch: int, step: int) -> float:
+    def _check_graph(self, loss: Tensor) -> None:
         check_gradient(loss)
         if not self._graph_checked:
             check_leaves(loss, self._model)
             self._graph_checked = True
-        if not math.isfinite(value := loss.item()):
-            raise TrainingError(
-                f"the loss became {value} in epoch {epoch}, step {step + 1}: lower the learning "
-                "rate, set clip_norm, or look for extreme values in the data"
-            )
-        return value
+
+    def _read_losses(self) -> None:
+        """Adds the losses since the last call to the tally, with one wait for the device."""
+        unread, self._unread = self._unread, []
+        values = torch.stack([each.mean for each in unread]).tolist() if unread else []
+        summed = self.tally.loss
+        for value, (_, weight, epoch, step) in zip(values, unread, strict=True):
+            if not math.isfinite(value):
+                raise TrainingError(
+                    f"the loss became {value} in epoch {epoch}, step {step + 1}: lower the "
+                    "learning rate, set clip_norm, or look for extreme values in the data"
+                )
+            summed += value * weight
+        self.tally = Tally(self.tally.rows, summed, self.tally.weight)
 
     def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
         """Counts the step before any wait, so that the coordinator sees who is behind."""

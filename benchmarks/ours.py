@@ -55,6 +55,7 @@ def run_psmesh(
         objective=Objective("cross_entropy"),
         optimizer=work.optimizer,
         device=work.device,
+        precision=work.precision,
         batch_size=work.rows_each * work.workers,
         epochs=work.epochs + 1,
         mesh=Mesh(workers=work.workers, heartbeat_timeout=120, **settings),
@@ -74,7 +75,7 @@ def run_psmesh(
             driver = hosts[-1 if star else 0]
             driver.call(run, HostLauncher(rows, work.workers, driver, hosts[1:]))
         else:
-            run(ProcessLauncher(rows, work.workers, "cuda:0" if work.device == "cuda" else None))
+            run(ProcessLauncher(rows, work.workers))
     return watch
 
 

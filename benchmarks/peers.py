@@ -1,4 +1,4 @@
-"""The peers' side of a workload: torch.distributed on gloo, with fused Adam and bucket views.
+"""The peers' side of a workload: torch.distributed, with fused Adam and bucket views.
 
 Their batches lie ready in memory, and they save nothing.
 """
@@ -19,6 +19,7 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 
 from benchmarks.workload import Measured, Reading, Workload
 from ps.node.memory import keep_freed_memory
+from ps.passes.forward import PRECISIONS
 
 Step = Callable[[torch.Tensor, torch.Tensor], object]
 Optimizer = torch.optim.Optimizer
@@ -30,7 +31,7 @@ def alone(model: nn.Module, optimizer: Optimizer) -> Step:
 
     def step(features: torch.Tensor, label: torch.Tensor) -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(features), label).backward()
+        nn.functional.cross_entropy(model(features).float(), label).backward()
         optimizer.step()
 
     return step
@@ -40,7 +41,7 @@ def ddp(
     model: nn.Module, optimizer: Optimizer, bucket_mb: float | None = None, hook: tuple = ()
 ) -> Step:
     wrapped = nn.parallel.DistributedDataParallel(
-        model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb, forward_sync_buffers=False
+        model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb, broadcast_buffers=False
     )
     if hook:
         wrapped.register_comm_hook(*hook)
@@ -100,8 +101,15 @@ def _worker(work: Workload, peer: Peer, rank: int, hosts: list, folder: str, res
     if hosts:
         hosts[rank].enter()
     os.environ["GLOO_SOCKET_IFNAME"] = hosts[rank].interface if hosts else "lo"
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=work.workers)
+    os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
+    gpus = torch.cuda.device_count() if work.device == "cuda" else 0
+    if gpus:
+        torch.cuda.set_device(rank % gpus)
+    backend = "cpu:gloo,cuda:nccl" if gpus >= work.workers > 1 else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=work.workers)
     model = work.build().to(work.device)
+    if half := PRECISIONS[work.precision]:
+        model.forward = torch.autocast(work.device, half)(model.forward)
     step = peer(model, work.optimizer(model))
     columns = [torch.from_numpy(column).to(work.device) for column in work.rows(rank).values()]
     batches = list(zip(*(column.split(work.rows_each) for column in columns), strict=True))
@@ -111,7 +119,7 @@ def _worker(work: Workload, peer: Peer, rank: int, hosts: list, folder: str, res
             step(*batch)
         if work.device == "cuda":
             torch.cuda.synchronize()
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # a barrier on the host
         readings.append(Reading.of([] if rank else hosts))
     if rank == 0:
         results.put(readings)

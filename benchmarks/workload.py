@@ -30,11 +30,13 @@ class Workload:
     congestion: str | None = None  # TCP's algorithm on those hosts; else this machine's
     real: bool = False  # Fashion-MNIST; else random rows of `width` values
     width: int = 784
-    device: str = "cpu"
+    device: str = "cpu"  # or "cuda": then workers take the GPUs in turn
+    precision: str = "fp32"
+    compiled: bool = False
 
     def build(self) -> nn.Module:
         torch.manual_seed(0)
-        return self.model()
+        return torch.compile(self.model()) if self.compiled else self.model()
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)

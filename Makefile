@@ -4,8 +4,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export SPARK_LOCAL_IP ?= 127.0.0.1
 MASTER ?= local[2]
 MATRIX ?= build
+GPU_PYTHON ?= 3.12
 
-.PHONY: demo test test-slow test-gpu test-matrix lint benchmark setup java fashion-mnist
+.PHONY: demo test test-slow test-gpu test-gpu-simulated gpu-wheels test-matrix lint benchmark
+.PHONY: setup java compiler fashion-mnist
 
 demo: setup fashion-mnist
 	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
@@ -20,9 +22,15 @@ test-slow: setup
 
 # It installs nothing. Without .venv, it takes the Python on PATH, which needs no Spark.
 test-gpu:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(PYTHON) -m pytest tests/mesh/test_cuda.py
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m tests.gpu
+
+test-gpu-simulated: setup compiler fashion-mnist
+	$(VENV)/bin/python -m tests.gpu --simulated --numprocesses 2 --dist loadgroup
+
+# The small packages that `test-gpu` needs, for a GPU host with no network.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --dest build/gpu-wheels --no-deps \
+		--only-binary :all: --python-version $(GPU_PYTHON) cloudpickle msgspec psutil safetensors
 
 # Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
 test-matrix:
@@ -74,6 +82,10 @@ java:
 		echo "Spark needs Java 17 or later. Install it with one of:"; \
 		echo "  sudo apt-get install default-jre-headless"; \
 		echo "  brew install --cask temurin@17"; exit 1; }
+
+compiler:
+	@command -v g++ >/dev/null || $(call apt,g++) || { \
+		echo "The simulated GPU needs g++ 12 or later: sudo apt-get install g++"; exit 1; }
 
 fashion-mnist:
 	@test -d /usr/share/datasets/fashion-mnist || $(call apt,dataset-fashion-mnist) || \

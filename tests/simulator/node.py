@@ -21,7 +21,7 @@ class Sums:
     def average(self, shard, parts):
         return sum(values for values, _ in parts)
 
-    def squared_norm(self, values):
+    def squared_norm(self, means):
         return 1.0
 
     def update(self, step, gradients, scale):

@@ -1,30 +1,32 @@
 """Giving types to the columns of a text file, from what all their cells look like."""
 
+import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError
 from spark_jobs.columns.select import find, quoted
+from spark_jobs.job import numbers
 
-NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
+log = logging.getLogger("psmesh")
+
 _MISSING = r"(?i)^(|-|\.|\?|#?n/?a|<na>|nan|null|none|\\N)$"
-_KINDS = {  # a cell is of the first that it matches, or else is "text"
-    "whole": r"^[-+]?\d{1,18}$",
-    "number": NUMBER,
+_KINDS = {  # a cell that is no number is of the first that it matches, or else is "text"
     "missing": _MISSING,
     "flag": r"(?i)^(true|false)$",
     "list": r"^\[(\s*-?\d{1,18}\s*(,|(?=\])))*+\s*\]$",
     "array": r"^\[[-+\d.eE,\s]*\]$",
-    "dressed": r"^['(\p{Sc}\h\u2212+-]*\d[\d.,'\u2019_\h]*([eE][-+]?\d+)?[\p{Sc}%)\h-]*$",
+    "garbled": r"^['(\p{Sc}\h\u2212+-]*\d[\d.,'\u2019_\h]*([eE][-+]?\d+)?[\p{Sc}%)\h-]*$",
 }
-_TYPES = {"number": "double", "whole": "bigint", "flag": "boolean"}
-_TYPES |= {"array": "array<double>", "list": "array<bigint>"}
+_TYPES = {"flag": "boolean", "array": "array<double>", "list": "array<bigint>"}
+_MOST_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
@@ -38,89 +40,177 @@ class Needs:
     width: int | None = None  # of the features
 
 
+@dataclass
+class _Cells:
+    """What one column holds."""
+
+    where: str
+    as_text: str  # how to keep it as it is
+    counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by kind
+    samples: dict[str, str] = field(default_factory=dict)  # by kind
+    units: dict[str, str] = field(default_factory=dict)  # a sample of each; "" is for none
+    dressed: bool = False  # some number has more than digits, marks and a sign
+
+    def shown(self, kind: str) -> str:
+        return repr(self.samples[kind][:60])
+
+    def refusal(self, what: str) -> DataError:
+        return DataError(f"{self.where} holds {what}. {self.as_text}")
+
+
 def with_types(
-    frame: DataFrame, path: str, needs: Needs, stated: Collection[str], decimal: str
+    frame: DataFrame, path: str, needs: Needs, stated: Collection[str], decimal: str | None
 ) -> DataFrame:
-    """`stated` are the columns whose types the user gave."""
+    """`stated` are the columns whose types the user gave, and `decimal` the mark, if they did."""
     fixed = {name.lower() for name in (*stated, *needs.strings)}
     found = {name: find(frame, name) for name in needs.columns}
-    fields = {name: field for name, field in found.items() if name.lower() not in fixed}
-    cells = {
-        name: _cell(quoted(field.name), decimal)
-        for name, field in fields.items()
-        if field.dataType == T.StringType()
-    }
-    census = _census(frame, cells)
+    fields = {name: each for name, each in found.items() if name.lower() not in fixed}
+    texts = {name: each.name for name, each in fields.items() if each.dataType == T.StringType()}
+    census = _census(frame, texts, path)
+    numeric = [cells for cells in census.values() if _is_numeric(cells)]
+    marks = {decimal} if decimal else numbers.marks([k for c in numeric for k in c.counts])
     changed = {}
-    for name, field in fields.items():
-        column, kind = quoted(field.name), field.dataType.simpleString()
-        if name in cells:
-            kind = _choose(census[name], name, path, name in needs.labels, decimal)
-            column = column if kind == "string" else _parse(cells[name], kind, census[name])
+    for name, each in fields.items():
+        column, kind = quoted(each.name), each.dataType.simpleString()
+        if (cells := census.get(name)) and _is_numeric(cells):
+            column, kind = _numbers(_present(column, cells), cells, decimal, marks)
+        elif cells and (kind := _choose(cells, name in needs.labels)) != "string":
+            column = _parse(_present(column, cells), kind)
+        elif cells and name in needs.labels:
+            _compare_classes(frame.select(column), cells.where)
         if name in needs.floats and re.fullmatch("(array<)*(big)?int>*", kind):
             column = column.cast(re.sub("(big)?int", "double", kind))
-        changed[field.name] = column.alias(field.name)
+        changed[each.name] = column.alias(each.name)
     return frame.select([changed.get(name, quoted(name)) for name in frame.columns])
 
 
-def _cell(column: Column, decimal: str) -> Column:
-    """Under a decimal comma, the two marks change places: so "1.234" is refused as "1,234" is."""
-    return F.trim(column if decimal == "." else F.translate(column, ",.", ".,"))
-
-
-def _census(frame: DataFrame, cells: dict[str, Column]) -> dict[str, dict[str, Row]]:
-    """For each column and kind of cell: their `number`, and a `sample`. It takes one pass."""
-    census: dict[str, dict[str, Row]] = defaultdict(dict)
-    if not cells:
+def _census(frame: DataFrame, columns: dict[str, str], path: str) -> dict[str, _Cells]:
+    """Counts each column's cells by kind, in one pass."""
+    census = {
+        name: _Cells(
+            f"column {name!r} of {path}",
+            f"If the column is text, set the option schema to '`{name}` string'",
+        )
+        for name in columns
+    }
+    if not census:
         return census
-    names = list(cells)
-    long = frame.select(F.posexplode(F.array(*cells.values())).alias("place", "cell")).dropna()
-    kinds = (F.when(F.col("cell").rlike(pattern), kind) for kind, pattern in _KINDS.items())
-    groups = long.groupBy("place", F.coalesce(*kinds, F.lit("text")).alias("kind"))
-    for row in groups.agg(F.count("*").alias("number"), F.max("cell").alias("sample")).collect():
-        census[names[row.place]][row.kind] = row
+    cell, bare = F.col("cell"), F.col("bare")
+    every = F.array(*(F.trim(quoted(name)) for name in columns.values()))
+    long = frame.select(F.posexplode(every).alias("place", "cell")).dropna()
+    long = long.withColumn(
+        "bare", F.when(cell.rlike(numbers.PLAIN), cell).otherwise(numbers.bare(cell))
+    )
+    kind = F.coalesce(
+        *(F.when(bare.rlike(pattern), kind) for kind, pattern in numbers.KINDS.items()),
+        *(F.when(cell.rlike(pattern), kind) for kind, pattern in _KINDS.items()),
+        F.lit("text"),
+    )
+    unit = F.when(bare != cell, numbers.unit(cell))
+    groups = long.groupBy("place", kind.alias("kind"), unit.alias("unit"))
+    by_place = list(census.values())
+    for row in groups.agg(F.count("*").alias("number"), F.max(cell).alias("sample")).collect():
+        cells = by_place[row.place]
+        cells.counts[row.kind] += row.number
+        cells.samples[row.kind] = max(row.sample, cells.samples.get(row.kind, ""))
+        if row.kind in numbers.KINDS:
+            cells.units[row.unit or ""] = row.sample
+            cells.dressed |= row.unit is not None
     return census
 
 
-def _choose(kinds: dict[str, Row], name: str, path: str, is_label: bool, decimal: str) -> str:
-    def shown(kind: str) -> str:
-        swap = str.maketrans(",.", ",." if decimal == "." else ".,")
-        return repr(kinds[kind].sample[:60].translate(swap))
+def _is_numeric(cells: _Cells) -> bool:
+    return set(cells.counts) <= {"missing", *numbers.KINDS}
 
-    present = set(kinds) - {"missing"}
+
+def _present(column: Column, cells: _Cells) -> Column:
+    cell = F.trim(column)
+    return F.when(~cell.rlike(_MISSING), cell) if "missing" in cells.counts else cell
+
+
+def _numbers(
+    cell: Column, cells: _Cells, decimal: str | None, marks: Collection[str]
+) -> tuple[Column, str]:
+    """The column as numbers, and their type. `marks` are the decimal marks of the whole file."""
+    units, kinds = cells.units, set(cells.counts) - {"missing"}
+    if len(units) > 1 and ("%" in units or len(units) > 1 + ("" in units)):
+        both = " and ".join(repr(units[unit]) for unit in sorted(units)[-2:])
+        raise cells.refusal(f"{both}, which differ in their units: write them alike")
+    mark, percent = _decimal_mark(cells, decimal, marks), "%" in units
+    kind = "bigint" if kinds and numbers.is_whole(kinds, mark) and not percent else "double"
+    if cells.dressed:
+        cell = numbers.bare(cell)
+    if kinds - {"whole", "number"} or percent:
+        cell = numbers.standard(cell, mark, percent)
+    return cell.cast(kind), kind
+
+
+def _decimal_mark(cells: _Cells, decimal: str | None, marks: Collection[str]) -> str:
+    """The user's; else the one that the column's cells prove; else that of the other columns."""
+    own = numbers.marks(cells.counts)
+    proofs = [cells.shown(kind) for kind in sorted(cells.counts) if numbers.marks([kind])]
+    if len(own | {decimal} if decimal else own) > 1:
+        against = f", but the option decimal is {decimal!r}" if decimal else ""
+        raise cells.refusal(
+            f"{' and '.join(proofs)}{against}: write all its numbers with one decimal mark"
+        )
+    if len(known := own or set(marks)) == 1:
+        return next(iter(known))
+    if "unclear." in cells.counts or (known and "unclear," in cells.counts):
+        kind = "unclear." if "unclear." in cells.counts else "unclear,"
+        raise cells.refusal(
+            f"{cells.shown(kind)}, whose mark may group thousands or begin a fraction: set the "
+            "option decimal to '.' or ','"
+        )
+    if "unclear," in cells.counts:
+        log.warning(
+            "%s holds %s, which is read as a fraction. If the point groups thousands, set the "
+            "option decimal to ','",
+            cells.where,
+            cells.shown("unclear,"),
+        )
+    return "."
+
+
+def _choose(cells: _Cells, is_label: bool) -> str:
+    """The type of a column that holds more than numbers."""
+    counts = cells.counts
+    present = set(counts) - {"missing"}
     if len(present) == 1 and present <= set(_TYPES):
         return _TYPES[present.pop()]
-    if present <= {"whole", "number"}:
-        return "double"
     if present == {"list", "array"}:
         return _TYPES["array"]
-    where = f"column {name!r} of {path}"
-    as_text = f"If the column is text, set the option schema to '`{name}` string'"
-    values = [kind for kind in (*_TYPES, "dressed") if kind in kinds]
+    values = [kind for kind in (*numbers.KINDS, *_TYPES, "garbled") if kind in counts]
     # A feature may be free text, of which some looks like numbers. Classes hardly do.
-    texts = kinds["text"].number if "text" in kinds else 0
-    if values and (is_label or sum(kinds[kind].number for kind in values) >= texts):
-        stray = next(kind for kind in ("dressed", "text", "array", "list", "flag") if kind in kinds)
-        fix = "Correct it, or if it marks a missing value, set the option nullValue to it"
-        if stray == "dressed":
-            fix = "Write numbers without units or grouping"
-            if decimal == "." and "," in kinds[stray].sample:
-                fix += ", or for decimal commas set the option decimal to ','"
-        among = f", beside {shown(values[0])}" * (values[0] != stray)
-        raise DataError(
-            f"{where} holds {shown(stray)}{among}, so cannot be read as numbers. {fix}. {as_text}"
+    if values and (is_label or sum(counts[kind] for kind in values) >= counts.get("text", 0)):
+        stray = next(k for k in ("garbled", "text", "array", "list", "flag") if k in counts)
+        among = f", beside {cells.shown(values[0])}" * (values[0] != stray)
+        raise cells.refusal(
+            f"{cells.shown(stray)}{among}, so cannot be read as numbers. Correct it, or if it "
+            "marks a missing value, set the option nullValue to it"
         )
-    if is_label and "missing" in kinds:
-        raise DataError(
-            f"{where} holds {shown('missing')}, which may be a class or a missing value. If it "
-            f"is missing, set the option nullValue to it. {as_text}"
+    if is_label and "missing" in counts:
+        raise cells.refusal(
+            f"{cells.shown('missing')}, which may be a class or a missing value. If it is "
+            "missing, set the option nullValue to it"
         )
     return "string"
 
 
-def _parse(cell: Column, kind: str, kinds: Collection[str]) -> Column:
-    if "missing" in kinds:
-        cell = F.when(~cell.rlike(_MISSING), cell)
+def _parse(cell: Column, kind: str) -> Column:
     if kind.startswith("array"):
         return F.from_json(cell, kind, {"mode": "failfast"})
     return cell.cast(kind)
+
+
+def _compare_classes(labels: DataFrame, where: str) -> None:
+    """Gives a notice of classes that may be one class, typed in two ways."""
+    alike = defaultdict(list)
+    for (name,) in labels.dropna().distinct().take(_MOST_CLASSES):
+        alike[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
+    if names := next((sorted(each) for each in alike.values() if len(each) > 1), None):
+        log.warning(
+            "%s holds %a and %a, which count as two classes: if they are one, spell them alike",
+            where,
+            *names[:2],
+        )

@@ -1,22 +1,27 @@
 """CSV, as people and spreadsheets write it."""
 
-import csv
+import logging
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ps import DataError
+from ps import DataError, SettingsError
 from spark_jobs.columns.select import quoted
-from spark_jobs.job.cells import NUMBER, Needs, with_types
+from spark_jobs.job.cells import Needs, with_types
+from spark_jobs.job.dialect import Head, detect, has_header, split
 from spark_jobs.job.formats import Options
+from spark_jobs.job.numbers import is_number
 from spark_jobs.job.text import (
     DROP,
     MALFORMED,
-    first_lines,
+    marked_rows,
     merged,
+    read_samples,
     short,
     stated_schema,
     suspect_row,
@@ -29,99 +34,107 @@ _DEFAULTS = {
     "ignoreTrailingWhiteSpace": "true",
     "columnPruning": "false",  # or a ragged row would pass, if it had the columns in use
 }
-_SEPARATORS = ",;\t|"
 _TOTAL = r"(?i)^(grand |sub)?(totals?|sum):?$"
 
 
 def read_csv(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
-    options = {**_DEFAULTS, **given}
-    decimal = options.pop("decimal", ".")
+    heads, options = _look(spark, path, given, needs)
+    decimal = options.pop("decimal", None)
     stated = stated_schema(spark, options.pop("schema", None))
-    if re.match("utf-?(16|32)", options.get("encoding", ""), re.I):
-        options.setdefault("multiLine", "true")  # else Spark cuts lines inside a character
-    lines = _lines(spark, path, options)
-    head = first_lines(lines, path, options)
-    options.setdefault("sep", max(_SEPARATORS, key=lambda sep: len(_cells(head[0], sep))))
-    header = options["header"].lower() == "true"
-    schema = stated
-    if header or not stated:
+    titled = any(head.titles for head in heads)
+    if titled and options.get("inferSchema", "").lower() == "true":
+        raise SettingsError(f"{path} has lines above its header, so leave out inferSchema")
+    if has_header(options):
+        _check_headers(path, heads, options, needs)
+    if titled and has_header(options):
+        schema = merged(_text_columns(heads[0].names(options)), stated)
+    elif has_header(options) or not stated:
         schema = merged(spark.read.options(**options).csv(path).schema, stated)
-    if header:
-        _check_header(path, head, schema.names, options["sep"], needs)
-        _check_same_header(lines, path)
+    else:
+        schema = stated
     # Spark knows no decimal comma, so such columns come as text, and we convert them.
     ours = [f.name for f in schema if decimal == "," and isinstance(f.dataType, T.FractionalType)]
-    schema = merged(schema, T.StructType([T.StructField(name, T.StringType()) for name in ours]))
+    schema = merged(schema, _text_columns(ours))
     fixed = {name.lower() for name in stated.names} - {name.lower() for name in ours}
-    _check_rows(spark, path, options, schema, fixed)
-    frame = spark.read.options(**options).csv(path, schema)
-    return with_types(_filled(frame), path, needs, fixed, decimal)
+    rows = marked_rows(spark, path, "csv", options, schema)
+    if titled:
+        rows = rows.where(~_is_title(path, heads, options, schema.names))
+    _check_rows(rows, path, options, schema, fixed)
+    if options.get("mode") == "dropmalformed":
+        rows = rows.where(F.col(MALFORMED).isNull())
+    return with_types(_filled(rows.drop(MALFORMED)), path, needs, fixed, decimal)
 
 
-def _lines(spark: SparkSession, path: str, options: Options) -> DataFrame:
-    """Through the CSV reader, since the text reader knows no encodings or comments."""
-    whole = {"header": "false", "sep": "\x01", "quote": "", "mode": "permissive"}
-    return spark.read.options(**options | whole).csv(path, "value string")
+def _look(
+    spark: SparkSession, path: str, given: Options, needs: Needs
+) -> tuple[list[Head], Options]:
+    """Each file's titles and header, and the options that suit the first file."""
+    heads, found = [], None
+    for sample in read_samples(spark, path, given):
+        if (head := Head.of(sample, given, needs.columns)).lines:
+            found = detect(sample, head) if found is None else found
+            heads.append(replace(head, lines=head.lines[:1]))
+    if found is None:
+        raise DataError(f"{path} is empty")
+    return heads, _DEFAULTS | found | given
 
 
-def _cells(line: str, sep: str) -> list[str]:
-    if len(sep) != 1:
-        return line.split(sep.replace("\\t", "\t"))
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=sep, skipinitialspace=True))
+def _text_columns(names: Sequence[str]) -> T.StructType:
+    """Empty and repeated names are numbered, as Spark numbers them."""
+    counts = Counter(name.lower() for name in names)
+    unique = [
+        name if name and counts[name.lower()] == 1 else f"{name or '_c'}{place}"
+        for place, name in enumerate(names)
+    ]
+    return T.StructType([T.StructField(name, T.StringType()) for name in unique])
 
 
-def _check_header(path: str, head: list[str], names: list[str], sep: str, needs: Needs) -> None:
-    """If a column is missing, look for a cause that its nearest name would not show."""
-    missing = {name.lower() for name in needs.columns} - {name.lower() for name in names}
-    if not missing:
-        return
-    if twice := missing & {cell.strip().lower() for cell in _cells(head[0], sep)}:
-        raise DataError(f"{path} has several columns called {min(twice)!r}: rename all but one")
-    for line in head[1:]:
-        if any(missing <= {c.strip().lower() for c in _cells(line, s)} for s in _SEPARATORS):
+def _is_title(path: str, heads: Sequence[Head], options: Options, names: Sequence[str]) -> Column:
+    """Spark cannot skip lines, so titles and the headers below them are known by their text."""
+    titles = [title for head in heads for title in head.titles]
+    logging.getLogger("psmesh").warning("%s: passing over %s", path, short(" / ".join(titles)))
+    lines = {line.strip() for line in titles + [h.lines[0] for h in heads if has_header(options)]}
+    cells = F.concat_ws("\x01", *(F.nullif(F.trim(quoted(name)), F.lit("")) for name in names))
+    parsed = cells.isin(["\x01".join(filter(None, split(line, options))) for line in lines])
+    text = F.regexp_replace(MALFORMED, "^[\\s\ufeff]+|\\s+$", "")
+    return parsed | F.coalesce(text.isin(list(lines)), F.lit(False))
+
+
+def _check_headers(path: str, heads: Sequence[Head], options: Options, needs: Needs) -> None:
+    """Spark goes by position, and would take one file's header for that of all. If a column is
+    missing, this also looks for a cause that its nearest name would not show."""
+    first = heads[0]
+    names = [name.lower() for name in first.names(options)]
+    for head in heads:
+        head.check_titles(path, options)
+        if [name.lower() for name in head.names(options)] != names:
+            shown = " but ".join(f"{h.file} has {short(h.lines[0])}" for h in (first, head))
             raise DataError(
-                f"{path} has {short(head[0])} above its header: remove what stands there, or set "
-                "the option comment to its first character"
+                f"the files of {path} differ in their headers: {shown}. Make them alike"
             )
-    if sum(bool(re.match(NUMBER, cell)) for cell in _cells(head[0], sep)) > len(names) / 2:
+    wanted = {name.lower() for name in needs.columns}
+    if twice := [name for name in wanted if names.count(name) > 1]:
+        raise DataError(f"{path} has several columns called {min(twice)!r}: rename all but one")
+    if wanted & set(names) or "_c0" in wanted:
+        return
+    if sum(map(is_number, names)) > len(names) / 2:
         raise DataError(
-            f"{path} begins with {short(head[0])}, which is no header: set the option header to "
-            "false, and name the columns with the option schema"
+            f"{path} begins with {short(first.lines[0])}, which is no header: set the option "
+            "header to false, and name the columns with the option schema"
         )
     if len(names) == 1:
-        raise DataError(
-            f"split at {sep!r}, {path} has the one column {short(names[0])}: set the option sep"
-        )
-
-
-def _check_same_header(lines: DataFrame, path: str) -> None:
-    """Spark goes by position, and would take one file's header for that of all."""
-    if len(lines.inputFiles()) == 1:
-        return
-    starts = lines.where("_metadata.file_block_start = 0").select(
-        "value", F.col("_metadata.file_name"), "_metadata.file_path"
-    )
-    headers = (
-        starts.withColumn("place", F.monotonically_increasing_id())
-        .groupBy("file_path", "file_name")
-        .agg(F.min_by("value", "place").alias("header"))
-    )
-    plain = F.lower(F.regexp_replace("header", '[" \ufeff]', "")).alias("plain")
-    found = headers.select("file_name", "header", plain).dropDuplicates(["plain"]).take(2)
-    if len(found) > 1:
-        shown = " but ".join(f"{row.file_name} has {short(row.header)}" for row in sorted(found))
-        raise DataError(f"the files of {path} differ in their headers: {shown}. Make them alike")
+        raise DataError(f"{path} has the one column {short(first.lines[0])}: set the option sep")
 
 
 def _check_rows(
-    spark: SparkSession, path: str, options: Options, schema: T.StructType, fixed: Collection[str]
+    rows: DataFrame, path: str, options: Options, schema: T.StructType, fixed: Collection[str]
 ) -> None:
     first = schema.names[0]
     total = quoted(first).cast("string").rlike(_TOTAL) & F.lit(first.lower() not in fixed)
     # Spark's own files have \" for a quote. Read with another escape, such a cell keeps its quotes.
     cells = F.array([quoted(name).cast("string") for name in schema.names])
     escaped = F.exists(cells, lambda cell: cell.startswith('"') & cell.contains('\\"'))
-    row = suspect_row(spark, path, "csv", options, schema, total | escaped)
+    row = suspect_row(rows, path, options, total | escaped)
     if row is None:
         return
     if not row[MALFORMED] and re.match(_TOTAL, str(row[0])):
@@ -130,7 +143,7 @@ def _check_rows(
             f"it is data, set the option schema to '`{first}` string'"
         )
     line = row[MALFORMED] or next(cell for cell in map(str, row) if '\\"' in cell)
-    found, wanted = len(_cells(line.splitlines()[0], options["sep"])), len(schema)
+    found, wanted = len(split(line.strip().splitlines()[0], options)), len(schema)
     if '\\"' in line:
         fault, fix = "a backslash before a quote", "Set the option escape to a backslash"
     elif line.count('"') % 2:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ps import SettingsError, checks
 
 _FILES = "pathGlobFilter recursiveFileLookup modifiedBefore modifiedAfter basePath"
+LISTING = _FILES.split()
 _TEXT = (
     "schema encoding nullValue mode multiLine lineSep dateFormat timestampFormat timeZone locale"
 )
@@ -101,7 +102,7 @@ class Reading:
 
     def listing(self) -> Options:
         """The options that choose among the files at a path."""
-        return {name: value for name, value in self.options.items() if name in _FILES.split()}
+        return {name: value for name, value in self.options.items() if name in LISTING}
 
 
 def _unknown(option: str, format: str | None) -> SettingsError:

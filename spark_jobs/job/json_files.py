@@ -11,8 +11,10 @@ from spark_jobs.job.formats import Options
 from spark_jobs.job.text import (
     DROP,
     MALFORMED,
-    first_lines,
+    Sample,
+    marked_rows,
     merged,
+    read_samples,
     short,
     stated_schema,
     suspect_row,
@@ -25,10 +27,11 @@ def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> D
     options = dict(given)
     stated = stated_schema(spark, options.pop("schema", None))
     missing = options.pop("nullValue", None)
-    _check_layout(spark.read.options(**options).text(path), path, options)
+    options |= _layout(spark, path, options)
     lenient = {**options, "mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
     schema = merged(spark.read.options(**lenient).json(path).drop(MALFORMED).schema, stated)
-    if row := suspect_row(spark, path, "json", options, schema, F.lit(False)):
+    rows = marked_rows(spark, path, "json", options, schema)
+    if row := suspect_row(rows, path, options, F.lit(False)):
         fits = " that fits the schema" * bool(stated)
         raise DataError(
             f"{path} has a line that is not one JSON object{fits}: {short(row[MALFORMED])}. "
@@ -38,19 +41,32 @@ def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> D
     if missing is not None:  # Spark has this option for CSV alone
         texts = [field.name for field in schema if field.dataType == T.StringType()]
         frame = frame.withColumns({name: F.nullif(quoted(name), F.lit(missing)) for name in texts})
-    return with_types(frame, path, needs, stated.names, ".")
+    return with_types(frame, path, needs, stated.names, None)
 
 
-def _check_layout(lines: DataFrame, path: str, options: Options) -> None:
+def _layout(spark: SparkSession, path: str, options: Options) -> Options:
     """Spark reads the first value of each line, or under multiLine of each file, and no more."""
-    head = first_lines(lines, path, options)
-    if options.get("multiLine", "").lower() == "true":
-        if "".join(head).lstrip("\ufeff\ufffd\0 \t").startswith("{"):
+
+    def first_line(sample: Sample) -> str:
+        if sample.encoding and "encoding" not in options and "multiLine" not in options:
+            raise DataError(f"{path} is not UTF-8, but {sample.encoding}: save it as UTF-8")
+        line, end, _ = sample.text.lstrip().partition("\n")
+        return line.strip() if end else line[:1] + "]"  # of one line, only the start matters
+
+    starts = [first_line(each) for each in read_samples(spark, path, options) if each.text.strip()]
+    if not starts:
+        raise DataError(f"{path} is empty")
+    arrays = all(line.startswith("[") and not line.endswith("]") for line in starts)
+    if options.get("multiLine", str(arrays)).lower() == "true":
+        if any(line.startswith("{") for line in starts):
             raise DataError(
                 f"{path} begins with an object, and under multiLine only that would be read: put "
                 "the records in one array, or one on each line without that option"
             )
-    elif row := lines.where(F.col("value").rlike(_SECOND_OBJECT)).first():
+        return {"multiLine": "true"}
+    lines = spark.read.options(**options).text(path)
+    if row := lines.where(F.col("value").rlike(_SECOND_OBJECT)).first():
         raise DataError(
             f"{path} has several objects on one line: {short(row.value)}. Give each its own"
         )
+    return {}

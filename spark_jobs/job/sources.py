@@ -11,6 +11,7 @@ from spark_jobs.job.cells import Needs
 from spark_jobs.job.csv_files import read_csv
 from spark_jobs.job.formats import FORMATS, Options, Reading, format_of
 from spark_jobs.job.json_files import read_json
+from spark_jobs.job.table_logs import check_no_log
 
 TABLE = "table:"
 
@@ -49,6 +50,7 @@ def _format(spark: SparkSession, path: str, reading: Reading) -> str:
     files = list_files(spark, path, reading.listing())
     if files is None:
         raise DataError(f"cannot read {path!r}: the path does not exist")
+    check_no_log(spark, path, files)
     if not files:
         raise DataError(
             f"{path} has no file to read. Spark passes over names that begin with '.' or '_', and "

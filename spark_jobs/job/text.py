@@ -1,5 +1,14 @@
 """What CSV and JSON share. Spark makes nulls of what it cannot parse, so we look first."""
 
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
@@ -7,12 +16,15 @@ from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
 from spark_jobs.columns.select import quoted
-from spark_jobs.job.formats import Options
+from spark_jobs.job.formats import LISTING, Options
+from spark_jobs.launch.hadoop import hadoop_settings
 
 MALFORMED = "psmesh_malformed"
 DROP = "To leave such rows out, set the option mode to dropmalformed"
 
-_HEAD_LINES = 20
+_SAMPLE_BYTES = 1 << 18
+_THREADS = 16
+_WIDE = {"utf-16": "UTF-16", "utf-16-le": "UTF-16LE", "utf-16-be": "UTF-16BE", "utf-32": "UTF-32"}
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -40,28 +52,54 @@ def merged(found: T.StructType, stated: T.StructType) -> T.StructType:
     )
 
 
-def first_lines(lines: DataFrame, path: str, options: Options) -> list[str]:
-    head = [row.value for row in lines.take(_HEAD_LINES) if row.value]
-    if not head:
-        raise DataError(f"{path} is empty")
-    if head[0].startswith(_UNDECODED * 2) and "encoding" not in options:
-        raise DataError(
-            f"{path} is not UTF-8, and looks like UTF-16. Save it as UTF-8, or for CSV set the "
-            "option encoding to UTF-16"
-        )
-    return head
+class Sample(NamedTuple):
+    """The start of one file."""
+
+    name: str
+    text: str  # with "\n" for every kind of line end
+    encoding: str | None  # None for UTF-8, if the user has not named it
 
 
-def suspect_row(
-    spark: SparkSession, path: str, format: str, options: Options, schema: T.StructType, odd: Column
-) -> Row | None:
-    """A row that is `odd`, or that does not parse, unless the user has said what to do then."""
+def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[Sample]:
+    """The start of each file, opened and unpacked as Spark does it."""
+    jvm: Any = spark._jvm
+    settings, streams = hadoop_settings(spark), jvm.org.apache.spark.sql.execution.datasources
+    open_file, hadoop_path = streams.CodecStreams.createInputStream, jvm.org.apache.hadoop.fs.Path
+    decode = jvm.org.apache.commons.io.IOUtils.toString
+
+    def read(size: int, file: str) -> Sample:
+        with closing(open_file(settings, hadoop_path(file))) as stream:
+            data = bytes(stream.readNBytes(size))
+        encoding = options.get("encoding") or _WIDE.get(json.detect_encoding(data))
+        text = decode(data, encoding or "UTF-8").removeprefix("\ufeff")
+        return Sample(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)
+
+    listing = {name: value for name, value in options.items() if name in LISTING}
+    found = spark.read.format("binaryFile").options(**listing).load(path).inputFiles()
+    files = sorted(map(unquote, found))
+    yield (first := read(_SAMPLE_BYTES, files[0]))
+    longest = max(map(len, first.text.split("\n")))
+    briefly = partial(read, min(_SAMPLE_BYTES, 8192 + 4 * longest))  # enough for a header
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for start in range(1, len(files), _THREADS):  # so that few samples are in memory
+            yield from threads.map(briefly, files[start : start + _THREADS])
+
+
+def marked_rows(
+    spark: SparkSession, path: str, format: str, options: Options, schema: T.StructType
+) -> DataFrame:
+    """All rows. One that does not parse has its text in the column `MALFORMED`."""
     lenient = {**options, "mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
     # Spark refuses to read the malformed rows alone, as it would if no row had parsed.
     fields = schema.fields or [T.StructField("absent", T.StringType())]
     marked = T.StructType([*fields, T.StructField(MALFORMED, T.StringType())])
-    rows = spark.read.format(format).options(**lenient).schema(marked).load(path)
-    texts = [quoted(field.name) for field in marked if field.dataType == T.StringType()]
+    return spark.read.format(format).options(**lenient).schema(marked).load(path)
+
+
+def suspect_row(rows: DataFrame, path: str, options: Options, odd: Column) -> Row | None:
+    """Of `marked_rows`, one that is `odd`, or that does not parse, unless the user has said what
+    to do then."""
+    texts = [quoted(field.name) for field in rows.schema if field.dataType == T.StringType()]
     rows = rows.withColumn("psmesh_text", F.concat_ws(" ", *texts))
     garbled = F.col("psmesh_text").contains(_UNDECODED) & F.lit("encoding" not in options)
     refused = F.lit(options.get("mode", "failfast") == "failfast")

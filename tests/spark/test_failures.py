@@ -51,6 +51,7 @@ def test_lost_python_workers(rows, undisturbed, tmp_path, fault, victims):
     assert_same_bits(result.model, undisturbed)
 
 
+@pytest.mark.slow
 def test_a_python_worker_that_hangs_is_ended(rows, undisturbed, tmp_path):
     layer = Saboteur(tmp_path, {18: signal.pause})
     result = fit(rows, layer, mesh={"step_timeout": 3})

@@ -1,0 +1,115 @@
+"""Finds out how a CSV file is written, from its first lines. Spark then reads all of it."""
+
+import csv
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ps import DataError
+from spark_jobs.job.formats import Options
+from spark_jobs.job.numbers import is_number
+from spark_jobs.job.text import Sample, short
+
+_TITLE_LINES = 50
+_SNIFFED_LINES = 200
+# A line, or several if a quoted cell spans them.
+_RECORD = re.compile(r'(?:(?<![^,;\t|\n])"(?:[^"]|"")*+"(?![^,;\t|\n])|[^\n])++')
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+@dataclass(frozen=True)
+class Head:
+    """The first lines of a file, without the blank ones and the comments."""
+
+    file: str
+    titles: list[str]  # what stands above the header
+    lines: list[str]  # from the header on
+
+    @classmethod
+    def of(cls, sample: Sample, given: Options, columns: Collection[str]) -> "Head":
+        """The header is the first line that names the most of `columns`."""
+        text = sample.text.replace(given.get("lineSep", "\n"), "\n")
+        lines = text.split("\n") if "quote" in given else _RECORD.findall(text)
+        comment = given.get("comment") or "\n"
+        lines = [line for line in lines if line.strip() and not line.startswith(comment)]
+        wanted = {name.lower() for name in columns} if has_header(given) else set()
+        hinted = bool(lines and _separator_hint(lines[0]))
+        marks = "|".join(map(re.escape, [*",;\t|", separator(given)]))
+        named = [
+            len(wanted & {cell.strip(' "').lower() for cell in re.split(marks, line)})
+            for line in lines[hinted:_TITLE_LINES]
+        ]
+        start = hinted + named.index(max(named)) if named else len(lines)
+        return cls(sample.name, lines[:start], lines[start:])
+
+    def names(self, options: Options) -> list[str]:
+        return split(self.lines[0], options)
+
+    def check_titles(self, path: str, options: Options) -> None:
+        """A whole row of values above the header is data, which must not be passed over."""
+        width = len([name for name in self.names(options) if name])
+        for title in self.titles:
+            cells = [cell for cell in split(title, options) if cell]
+            if len(cells) >= width and any(map(is_number, cells)):
+                raise DataError(
+                    f"{path} has {short(title)} above its header, and that looks like a row: move "
+                    "it below the header, or remove it"
+                )
+
+
+def detect(sample: Sample, head: Head) -> Options:
+    """Options for Spark's reader. Those of the user are to be laid over them."""
+    found = _sniff(head.lines)
+    if head.titles and (hint := _separator_hint(head.titles[0])):
+        found["sep"] = hint
+    if sample.encoding:
+        found["encoding"] = sample.encoding
+    wide = re.match("utf-?(16|32)", found.get("encoding", ""), re.I)  # Spark would cut characters
+    if wide or any("\n" in line for line in head.titles + head.lines):
+        found["multiLine"] = "true"
+    return found
+
+
+def has_header(options: Options) -> bool:
+    return options.get("header", "true").lower() == "true"
+
+
+def separator(options: Options) -> str:
+    return options.get("sep", ",").replace("\\t", "\t")
+
+
+def split(line: str, options: Options) -> list[str]:
+    sep, line = separator(options), line[: csv.field_size_limit()]
+    if len(sep) != 1:
+        return [cell.strip() for cell in line.split(sep)]
+    cells = next(csv.reader([line], delimiter=sep, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _separator_hint(line: str) -> str | None:
+    """Excel's `sep=;`."""
+    found = re.fullmatch(r'"?sep=(.)"?[,;\t|]*', line, re.I)
+    return found[1] if found else None
+
+
+def _sniff(lines: Sequence[str]) -> Options:
+    """Asks DuckDB for the separator and the escape alone. Left to itself, it may take good rows
+    for a title if a later one is ragged, for comments if they begin with "#", and apostrophes
+    for quotes."""
+    import duckdb
+
+    query = """
+        select Delimiter, Escape from sniff_csv(
+            ?, skip = 0, comment = '', quote = '"', all_varchar = true, ignore_errors = true
+        )
+    """
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={**_OFFLINE}) as database:
+        file = Path(folder, "sample.csv")
+        file.write_text("\n".join([*lines[:_SNIFFED_LINES], ""]), "utf-8")
+        try:
+            ((sep, escape),) = database.execute(query, [str(file)]).fetchall()
+        except duckdb.Error:  # the rows are ragged, and the check of all rows will say where
+            return {}
+    return {"sep": sep if sep in lines[0] else ","} | ({"escape": escape} if escape == "\\" else {})

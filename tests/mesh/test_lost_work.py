@@ -75,10 +75,10 @@ def test_step_timeout_ends_the_worker_that_hangs_and_no_other(tmp_path, caplog, 
             self.start(member)
 
     layer = Saboteur(tmp_path, {when: hang})
-    fitted = run(layer, 2, launcher=Lenient(ROWS, 2), mesh={"step_timeout": 1.5})
+    fitted = run(layer, 2, launcher=Lenient(ROWS, 2), mesh={"step_timeout": 2.5})
     assert_unharmed(fitted, 2)
     assert (len(layer.struck()), len(layer.trained())) == (1, 3)
-    assert "no progress for step_timeout=1.5 s" in caplog.text
+    assert "no progress for step_timeout=2.5 s" in caplog.text
 
 
 def test_step_timeout_ends_an_optimizer_that_hangs(tmp_path):
@@ -94,8 +94,8 @@ def test_step_timeout_ends_an_optimizer_that_hangs(tmp_path):
 
 def test_a_long_validation_is_no_hang(tmp_path):
     model = mlp(3, Saboteur(tmp_path, delay=0.1))
-    rows = Rows(classes(8), validation=classes(200))  # 25 batches
-    fitted = train(model, rows, 1, batch_size=8, mesh={"step_timeout": 1.5, "max_failures": 0})
+    rows = Rows(classes(8), validation=classes(280))  # 35 batches
+    fitted = train(model, rows, 1, batch_size=8, mesh={"step_timeout": 2.5, "max_failures": 0})
     assert "val_loss" in fitted.history[0]
 
 

@@ -15,10 +15,11 @@ from torch import nn
 from ps import ClusterError, DataError, Mesh, SettingsError
 from ps.errors import describe, revive
 from ps.modules import lazy_names, seeded
+from ps.passes.evidence import Findings, Purpose
 from ps.passes.feed import Collate
 from ps.passes.forward import Forward
 from ps.passes.metrics import needs_classes
-from ps.passes.probe import Findings, Purpose, probe, unprobed
+from ps.passes.probe import probe, unprobed
 from ps.recipe import Recipe
 from ps.tables.layers import put_tables
 from spark_jobs.columns.inputs import Inputs, label_kind, make_feed, of_role

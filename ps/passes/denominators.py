@@ -29,6 +29,15 @@ class Trial(NamedTuple):
     loss: Any  # as the function gave it
     watch: CallWatch
 
+    @property
+    def is_one_number(self) -> bool:
+        return isinstance(self.loss, Tensor) and not self.loss.dim()
+
+    @property
+    def mean(self) -> Tensor:
+        mean: Tensor = torch.div(*self.loss) if isinstance(self.loss, tuple) else self.loss.mean()
+        return mean
+
 
 class Denominator(NamedTuple):
     counts: tuple[tuple[Count, float], ...] = ()  # as in `Meaning`
@@ -41,9 +50,9 @@ class Denominator(NamedTuple):
 
 
 def find_denominator(whole: Trial, parts: Sequence[Trial]) -> Denominator:
-    if isinstance(whole.loss, tuple) or whole.loss.dim():  # it has said what it is a mean over
-        means, weights = zip(*map(_mean_and_weight, parts), strict=True)
-        return Denominator(known=_adds_up(_mean_and_weight(whole)[0], means, weights))
+    if not whole.is_one_number:  # it has said what it is a mean over
+        sizes = [float(p.loss[1] if isinstance(p.loss, tuple) else p.batch.rows) for p in parts]
+        return Denominator(known=_adds_up(whole.mean, [part.mean for part in parts], sizes))
     terms = _class_means(whole)
     matched = [match_targets(term, whole) for term in terms]
     named = list(dict.fromkeys(count for count in matched if count))
@@ -137,13 +146,6 @@ def _candidates(trial: Trial) -> list[Count]:
     for source, shift, values in _shifted_tensors(trial.batch):
         found += [Count(source, mark, shift) for mark in marks if (values == mark).any()]
     return list(dict.fromkeys(count for count in found if count))
-
-
-def _mean_and_weight(trial: Trial) -> tuple[Tensor, float]:
-    if isinstance(trial.loss, tuple):
-        total, count = trial.loss
-        return total / count, float(count)
-    return trial.loss.mean(), trial.batch.rows
 
 
 def _class_means(trial: Trial) -> list[Call]:

@@ -16,11 +16,11 @@ from ps import DataError, SettingsError
 from ps.errors import revive
 from ps.modules import skeleton
 from ps.passes.columns import Ragged
+from ps.passes.evidence import Purpose
 from ps.passes.feed import Feed
 from ps.passes.forward import Forward
 from ps.passes.meaning import Meaning
 from ps.passes.metrics import Scores, needs_classes
-from ps.passes.probe import Purpose
 from ps.state.packing import unpack
 from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
 from spark_jobs.columns.select import describe_inputs, selection

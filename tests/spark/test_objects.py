@@ -62,20 +62,13 @@ def test_every_type_in_training_and_in_scoring(spark, tmp_path, caplog):
         mesh=Mesh(workers=2),
         **job,
     )
-    labelled = rows.withColumn("label", F.col("id") % 2)
-    result = trainer.fit(labelled, labelled)
+    result = trainer.fit(rows.withColumn("label", F.col("id") % 2))
     x = torch.arange(10)[:, None] / 10
     columns = {"features": x.numpy(), "label": torch.arange(10).numpy() % 2}
     assert_close(result.model, plain(model, columns, **job))
     assert "column 'gaps' holds nulls" in caplog.text
 
-    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
-    try:  # neither this nor the partitions change the rows' fingerprints
-        trainer.fit(labelled.repartition(3), labelled)
-        assert "holds this run, finished" in caplog.text
-        scored = load(tmp_path / "model").predict(rows).select("prediction").collect()
-    finally:
-        spark.conf.unset("spark.sql.session.timeZone")
+    scored = load(tmp_path / "model").predict(rows).select("prediction").collect()
     assert [row.prediction for row in scored] == result.model(x).argmax(1).tolist()
     with pytest.raises(DataError, match="'day' has type bigint, but the model was trained on date"):
         result.predict(rows.withColumn("day", F.col("id")))

@@ -6,6 +6,7 @@ import pytest
 from ps import DataError
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Input, alias
+from spark_jobs.columns.objects import pickled_rows
 
 FLOATS = pa.list_(pa.float32())
 VECTOR = pa.struct(
@@ -70,3 +71,10 @@ def test_sparse_vectors_are_filled_in():
 def test_a_negative_weight_is_invalid():
     with pytest.raises(DataError, match=r"-1.0, which is not a finite number of at least 0"):
         decode([[1, -1]], pa.float32(), skip=False, role="weight")
+
+
+def test_equal_objects_give_equal_bytes_wherever_they_stand():
+    """Rows are ordered and fingerprinted by those bytes."""
+    rows = pa.array([{"a": ["x", "x"]}, {"a": None}, {"a": ["x", "x"]}])
+    first, other, last = (row.tobytes() for row in pickled_rows(rows))
+    assert first == last == next(iter(pickled_rows(rows[2:]))).tobytes() != other

@@ -10,11 +10,12 @@ from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
 from ps import SettingsError
+from ps.passes.evidence import Purpose
 from ps.passes.feed import Batch, Feed, map_tensors
 from ps.passes.forward import Forward
 from ps.passes.losses import Objective
 from ps.passes.metrics import Scores, name_metrics, needs_classes
-from ps.passes.probe import Purpose, probe
+from ps.passes.probe import probe
 
 CPU = torch.device("cpu")
 ROWS, CLASSES = 40, 5
@@ -178,6 +179,42 @@ def test_a_shift_is_seen_though_the_first_rows_ignore_their_first_label():
     _, loss = TOKEN_LOSSES["padded by one"]
     job = Job(tagger(), loss, ids, labels)
     assert_exact(job, loss(job.model(ids), labels))
+
+
+def test_a_head_of_zeros_hides_nothing():
+    ids, labels = tokens(padding=0)
+    model = nn.Sequential(nn.Embedding(CLASSES, 3), nn.Linear(3, CLASSES))
+    nn.init.zeros_(model[1].weight), nn.init.zeros_(model[1].bias)
+    job = Job(Net(model, nn.Identity()), by_hand, ids, labels)
+    nn.init.normal_(model[1].weight)
+    assert_exact(job, by_hand(model(ids), labels))
+
+
+def test_a_model_that_gives_its_loss_only_in_training():
+    class Moody(Net):
+        def forward(self, x, labels):
+            return flat(self.layer(x), labels) if self.training else self.layer(x)
+
+    ids, labels = tokens()
+    job = Job(Moody(nn.Embedding(CLASSES, CLASSES), None), "model", ids, labels=labels)
+    assert_exact(job, job.model(ids, labels))
+
+
+def test_dropout_and_batch_statistics_are_no_cause_for_a_notice():
+    class Dropping(Net):
+        def forward(self, x):
+            return F.dropout(self.layer(x), 0.5, self.training)
+
+    layers = nn.Sequential(nn.Linear(4, CLASSES), nn.BatchNorm1d(CLASSES), nn.Dropout())
+    for model in Net(layers, nn.Identity()), Dropping(layers, None):
+        found = Job(model, lambda o, y: F.cross_entropy(o, y, reduction="sum"), X, Y).found
+        assert found.meaning.summed and found.if_split is None
+
+
+def test_a_loss_that_numbers_the_classes_itself():
+    found = Job(linear(), lambda o, y: F.cross_entropy(o, y - 1), X, Y + 1).found
+    assert found.classes is None and "changes the labels" in found.notices[0]
+    assert Job(linear(), lambda o, y: F.cross_entropy(o, y), X, Y + 1).found.classes == CLASSES
 
 
 def test_counting_reads_nothing_from_the_device():

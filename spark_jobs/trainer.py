@@ -178,7 +178,10 @@ class Trainer:
         """The recipe of one fit, with what trying the model on a few rows has shown."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
-            seed = checks.whole("seed", self._make_recipe.keywords["seed"], 0)
+            settings = self._make_recipe.keywords
+            seed = checks.whole("seed", settings["seed"], 0)
+            if isinstance(settings["mesh"], Mesh):  # else the recipe refuses it
+                rehearsal.await_executor(df, settings["mesh"])
             rehearsal.size_lazy_layers(model, df, inputs, self._collate, seed)
             recipe = self._make_recipe(model=model)
         else:

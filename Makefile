@@ -6,7 +6,7 @@ MASTER ?= local[2]
 MATRIX ?= build
 GPU_PYTHON ?= 3.12
 
-.PHONY: demo test test-slow test-gpu test-gpu-simulated gpu-wheels test-matrix lint benchmark
+.PHONY: demo test test-slow test-gpu test-gpu-simulated gpu-wheels test-matrix soak lint benchmark
 .PHONY: setup java compiler fashion-mnist
 
 demo: setup fashion-mnist
@@ -31,6 +31,10 @@ test-gpu-simulated: setup compiler fashion-mnist
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --constraint constraints.txt --dest build/gpu-wheels --no-deps \
 		--only-binary :all: --python-version $(GPU_PYTHON) cloudpickle msgspec psutil safetensors
+
+soak: setup
+	AWKWARD_MODELS=500 $(VENV)/bin/pytest --numprocesses 2 tests/mesh/test_awkward.py
+	$(VENV)/bin/python -m tests.soak --spark
 
 # Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
 test-matrix:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -13,15 +14,19 @@ from ps.coordinator.launcher import Launcher
 from ps.coordinator.world import Course, Pace
 from ps.errors import SettingsError, StorageError
 from ps.mapping import spill
+from ps.model import notices
+from ps.model.modes import start_training
+from ps.model.untrained import write_untrained
+from ps.optim.optimizers import Optimizers
 from ps.passes.metrics import higher_is_better
 from ps.plan.model import Table
 from ps.recipe import Recipe
+from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
 from ps.stopping import EarlyStopping, Stopper
 from ps.tables.layers import put_tables
 from ps.tensors import dtype_of
-from ps.worker.buffers import load_buffers
 
 log = logging.getLogger("psmesh")
 
@@ -44,19 +49,26 @@ def fit(
 ) -> Fitted:
     plateau, stopper = _plateau_entry(recipe, validates), _stopper(recipe, validates)
     recipe = recipe.copy()
+    start_training(recipe.model, recipe.in_eval)
     run.folder.timeouts.seconds = recipe.mesh.heartbeat_timeout
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
         _check_length(resumed.progress, recipe, run)
         # A script may build its model without a seed, so what is not trained is stored too.
-        recipe.model.load_state_dict(stored.fixed, strict=False)
+        recipe.load_fixed(stored.fixed)
         del stored
         if stopper:
             _check_best(stopper, resumed.progress, run)
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
     if recipe.layout.single_owner and workers > 1 and not recipe.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
+    _tell(notices.of_batch_norm(recipe.model, workers, recipe.splits_shares(workers)))
+    if recipe.has_eval_weights and validates:
+        log.warning(
+            "validation scores the optimizer's training weights, but the result has those of its "
+            "eval mode: use `evaluate` for the result's scores"
+        )
     course = Course(
         mesh=recipe.mesh,
         workers=workers,
@@ -101,17 +113,39 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
             end = replace(end, history=(*end.history[:-1], last), best=0)
     if course.stopper and (verdict := course.stopper.verdict(end)):
         log.warning("%s", verdict)
-    model = recipe.model
-    for name, weights in stored.state.weights.items():
-        parameter = model.get_parameter(name)
-        parameter.data = torch.empty_like(parameter.data).copy_(weights)
+    model = _assemble(recipe, stored.state)
     tables = enumerate(recipe.layout.tables)
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
-    load_buffers(model, stored.state.workers[0]["buffers"], torch.device("cpu"))
     history = list(end.history)
     run.history.replace(history)
     shapes = {name: shape for c in stored.manifest.censuses for name, shape in c.shapes.items()}
-    return Fitted(model.eval(), history, shapes)
+    return Fitted(model, history, shapes)
+
+
+def _assemble(recipe: Recipe, state: State) -> nn.Module:
+    """The model in `eval()`, but for its tables, checked against the one that the workers had."""
+    model = recipe.model
+    for name, weights in state.weights.items():
+        parameter = model.get_parameter(name)
+        parameter.data = torch.empty_like(parameter.data).copy_(weights)
+    write_untrained(model, state.workers[0]["buffers"], torch.device("cpu"))
+    digests = [worker.get("digests", {}) for worker in state.workers]
+    changed = {name: d for each in digests[::-1] for name, d in each.get("attributes", {}).items()}
+    _tell(notices.of_attributes(model, changed))
+    _tell(notices.of_tensors(model.eval(), digests[0].get("tensors", {})))
+    if recipe.has_eval_weights:
+        optimizers = Optimizers(model, recipe.optimizer, None, total_steps=1)
+        optimizers.put_groups(state.groups)
+        for name, slots in state.slots.items():
+            optimizers.put_slots(name, model.get_parameter(name), slots)
+        for optimizer in optimizers.with_modes():
+            optimizer.eval()
+    return model
+
+
+def _tell(texts: Iterable[str]) -> None:
+    for text in texts:
+        log.warning("%s", text)
 
 
 def _best(stopper: Stopper, progress: Progress, run: Run) -> Stored | None:

@@ -145,7 +145,7 @@ class Train(Message, frozen=True):
 
 
 class Validate(Message, frozen=True):
-    """Take the merged buffers in the payload, and score the validation rows."""
+    """Take the merged untrained state in the payload, and score the validation rows."""
 
 
 class Observe(Message, frozen=True):
@@ -185,12 +185,13 @@ class Assigned(Done, frozen=True):
 
 
 class Trained(Done, frozen=True):
-    """When a record closes, the payload holds the buffers that training changed."""
+    """When a record closes, the payload holds the untrained state that has changed."""
 
     tally: Tally
     bytes_sent: int
     gauges: dict[str, Gauge] = {}
     busy: dict[str, float] = {}  # a worker's seconds by phase; for the rest of the leg it waited
+    notices: tuple[str, ...] = ()  # for the user, who hears each once
 
 
 class Copied(Done, frozen=True):

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from ps import checks
 from ps.errors import SettingsError
 from ps.mesh import Mesh, lead, resolved
+from ps.model.code import describe_code
+from ps.model.modes import kept_in_eval
+from ps.model.untrained import EXTRA, TRANSIENT, read_untrained, write_untrained
 from ps.modules import copy_but, skeleton
 from ps.optim.optimizers import Optimizers
 from ps.passes.feed import Feed
@@ -60,6 +63,8 @@ class Recipe:
     metrics: dict[str, Any] = field(default_factory=dict)  # as `name_metrics` gives them
     mesh: Mesh = field(default_factory=Mesh)
     layout: Layout = field(init=False)
+    in_eval: list[str] = field(init=False)  # the parts that stay in `eval()` while the rest trains
+    has_eval_weights: bool = field(init=False)  # the optimizer swaps them in, in its own `eval()`
     plateau: str | None = field(init=False)  # the score that a plateau scheduler watches
     # The tables that came with values. They stay on the driver, and `model` has stand-ins.
     first_rows: dict[str, Tensor] = field(init=False)
@@ -91,7 +96,15 @@ class Recipe:
         rehearsal = self._rehearse()
         self.layout, self.plateau = rehearsal.layout(), self._plateau(rehearsal)
         self._check_tables()
+        trained = [each.name for each in self.layout.parameters + self.layout.tables]
+        self.in_eval = kept_in_eval(self.model, trained)
+        self.has_eval_weights = bool(rehearsal.with_modes())
         if resolved(self.mesh, "local_steps"):  # workers run the optimizer, so servers may divide
+            if self.has_eval_weights:
+                raise SettingsError(
+                    "this optimizer keeps other weights for its eval mode, and in mode='local_sgd' "
+                    "each worker would have its own: use mode='sync'"
+                )
             self.layout = Layout(
                 tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
             )
@@ -167,12 +180,18 @@ class Recipe:
     def forward_rows(self) -> int:
         return self.micro_batch_size or self.batch_size
 
+    def splits_shares(self, workers: int) -> bool:
+        """Does a worker take more than one forward pass for its rows of a batch?"""
+        return not self.solver and self.forward_rows * workers < self.batch_size
+
     def identity(self) -> dict[str, str]:
         """What a resumed run must have in common with the stored one."""
         state = self.model.state_dict().items()
         shapes = [(name, *t.shape, str(t.dtype)) for name, t in state if isinstance(t, Tensor)]
         rehearsal = self._rehearse()
+        functions = {"loss": self.objective.function, "collate": self.feed.collate}
         return {
+            **describe_code(self.model, functions | {"scheduler": self.scheduler}),
             **(self.solver.identity() if self.solver else {"solver": "None"}),
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
@@ -205,7 +224,16 @@ class Recipe:
         names = [each.name for each in self.layout.parameters + self.layout.tables]
         trained = {id(self.model.get_parameter(name)) for name in names}
         state = self.model.state_dict(keep_vars=True)
-        return {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
+        fixed = {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
+        return fixed | _beyond_state_dict(read_untrained(self.model))
+
+    def load_fixed(self, fixed: Mapping[str, Tensor]) -> None:
+        self.model.load_state_dict(fixed, strict=False)
+        write_untrained(self.model, _beyond_state_dict(fixed), torch.device("cpu"))
+
+
+def _beyond_state_dict(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value for key, value in entries.items() if key.endswith((TRANSIENT, EXTRA))}
 
 
 _MODE_SETTINGS = ("staleness", "local_steps", "outer_lr", "outer_momentum")

@@ -16,8 +16,11 @@ from ps.coordinator.signals import diverted_signals
 from ps.coordinator.switchboard import Switchboard
 from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
 from ps.errors import Interrupted
-from ps.mesh import ports
+from ps.mesh import ports, server_nodes
 from ps.messages import Payload
+from ps.model import notices
+from ps.model.code import find_edit
+from ps.model.untrained import merge_untrained
 from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
@@ -35,7 +38,6 @@ from ps.state.run import Run
 from ps.state.writer import CheckpointWriter
 from ps.tables.blocks import deal, first_blocks
 from ps.versions import check_versions
-from ps.worker.buffers import merge_buffers
 
 log = logging.getLogger("psmesh")
 
@@ -80,6 +82,7 @@ class Driver:
         self._journal = Journal(run.folder)
         self._hub = Hub(post)
         self._hub_rank: int | None = None
+        self._told_of_merge = False
         self._switchboard = Switchboard(post, self._writer.add)
 
     def drive(self) -> None:
@@ -158,6 +161,7 @@ class Driver:
         resumed, self._resumed = self._resumed, None
         if resumed:
             self._check_data(resumed.censuses, censuses)
+            self._check_code(resumed)
             if self._course.is_over(resumed.progress):
                 raise AlreadyFinished
 
@@ -190,7 +194,13 @@ class Driver:
         self._writer.add_manifest(snapshot, manifest)
 
     def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload:
-        merged = merge_buffers([(unpack(data), rows) for data, rows in buffers if len(data)])
+        merged, differing = merge_untrained([(unpack(d) if len(d) else {}, n) for d, n in buffers])
+        recipe = self._recipe
+        if merged and not self._told_of_merge:
+            in_passes = recipe.splits_shares(len(buffers) - server_nodes(recipe.mesh))
+            for text in notices.of_merge(recipe.model, merged, set(differing), in_passes):
+                self._told_of_merge = True
+                self.notice(text)
         return pack(merged) if merged else b""
 
     def merge_scores(self, scores: Sequence[Payload]) -> Record:
@@ -206,6 +216,14 @@ class Driver:
     def notice(self, text: str) -> None:
         log.warning("%s", text)
         self._journal.add(text)
+
+    def _check_code(self, stored: Manifest) -> None:
+        """An unfinished run goes on, since the edit may be the mending of what ended it."""
+        if edit := find_edit(stored.identity, self._run.identity):
+            if self._course.is_over(stored.progress):
+                raise self._run.refusal(f"a finished run of other code ({edit})")
+            self.notice(f"the run goes on with other code than it began with: {edit}")
+            self._run.set_aside("the code has changed", only="model")
 
     def _check_data(self, stored: Sequence[m.Census], given: Sequence[m.Census]) -> None:
         if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:

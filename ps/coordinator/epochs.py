@@ -27,6 +27,7 @@ class Chronicle:
     def __init__(self, history: Sequence[Record]) -> None:
         self.announced = len(history)
         self.advised = False
+        self.noticed: set[str] = set()
         self.stragglers = Stragglers()
         self.recoveries = Counter({i: record["recoveries"] for i, record in enumerate(history)})
 
@@ -141,6 +142,10 @@ class Epochs:
         )
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
+        for notice in (notice for trained, _ in answers for notice in trained.notices):
+            if notice not in self._chronicle.noticed:
+                self._chronicle.noticed.add(notice)
+                self._world.notice(notice)
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
         fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))

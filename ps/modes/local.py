@@ -3,7 +3,7 @@
 Servers treat the mean change as a gradient for SGD with Nesterov momentum, as DiLoCo does.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class LocalWorker(Worker):
     """Runs the user's optimizer itself. That optimizer's state is its own, and is never merged."""
 
     in_lockstep = False
+    keeps_own_weights = True
 
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
         super()._restore(state, total_steps)
@@ -45,6 +46,10 @@ class LocalWorker(Worker):
     def state(self) -> dict[str, Any]:
         slots = {name: self._optimizers.slots(parameter) for name, parameter in self._named}
         return {**super().state(), "slots": slots, "groups": self._optimizers.groups()}
+
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        yield from self._optimizers.notices()
 
     def observe(self, score: float) -> None:
         self._optimizers.observe(score)

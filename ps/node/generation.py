@@ -125,11 +125,13 @@ class Generation:
 
     def _account(self, seconds: float) -> m.Trained:
         sent, gauges, codec, idle = self._exchange.take_readings()
+        notices = tuple(self._shards.optimizers.notices())
         if not (worker := self._node.worker):
-            return m.Trained(self.number, m.Tally(), sent, gauges)
+            return m.Trained(self.number, m.Tally(), sent, gauges, notices=notices)
+        notices += tuple(worker.notices())
         own_gauges, data = worker.take_readings()
         busy = {"data": data, "compute": max(0.0, seconds - idle - data - codec), "codec": codec}
-        return m.Trained(self.number, worker.tally, sent, gauges | own_gauges, busy)
+        return m.Trained(self.number, worker.tally, sent, gauges | own_gauges, busy, notices)
 
     def _observe(self, score: float) -> None:
         self._shards.optimizers.observe(score)

@@ -89,7 +89,7 @@ class _Node:
         partition, worker = spool_partition(rows or (), seat.scratch), None
         if rows is not None:
             keep_freed_memory()
-            worker = kit_for(recipe).worker(recipe, partition, seat.rank, device)
+            worker = kit_for(recipe).worker(recipe, partition, seat.rank, device, seat.scratch)
         if recipe.mesh.step_timeout and worker:
             recipe.model.register_forward_pre_hook(lambda *_: self._monitor.note_progress())
         control.send(m.Loaded(partition.census, str(device)))

@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
+from ps.model.digests import AttributeReader
+from ps.model.notices import listed
 from ps.optim import eager
 from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
@@ -66,6 +68,9 @@ class Optimizers:
                 raise SettingsError(f"build the scheduler on the function's argument: `{example}`")
         self._scheduled_steps = 0
         self.tables = dict(self._find_tables(names))
+        for each in self.with_modes():
+            each.train()
+        self._first_attributes = self._attributes()
 
     def _find_tables(self, names: Mapping[nn.Parameter, str]) -> Iterator[tuple[str, RowOptimizer]]:
         seen = set()
@@ -76,6 +81,11 @@ class Optimizers:
                     if name in seen or not _is_known(each):
                         raise SettingsError(
                             f"the table {name} must be in one optimizer, which has no step hooks"
+                        )
+                    if _has_history(each.state.get(self._model.get_parameter(name), {})):
+                        raise SettingsError(
+                            f"the optimizer comes with state for the table {name}, whose rows "
+                            "start afresh on the servers: leave that state out, or set sparse=False"
                         )
                     seen.add(name)
                     yield name, found
@@ -121,6 +131,10 @@ class Optimizers:
 
     def plateau_mode(self) -> str | None:
         return next((each.mode for each in self._plateaus()), None)
+
+    def with_modes(self) -> list[Any]:
+        """Those that swap other weights in for evaluation, as schedule-free optimizers do."""
+        return [each for each in self._all if hasattr(each, "train") and hasattr(each, "eval")]
 
     def describe_optimizers(self) -> str:
         groups = [
@@ -224,6 +238,26 @@ class Optimizers:
             for group, entries in zip(each.param_groups, stored, strict=False):
                 group.update(place(entries, self._on_device))
 
+    def notices(self) -> Iterator[str]:
+        first = self._first_attributes
+        if lost := [name for name, now in self._attributes().items() if now != first.get(name, "")]:
+            yield (
+                f"the optimizer keeps {listed(lost)} outside its state for each parameter and its "
+                "groups, so a recovery or a resume would reset that, and change the weights"
+            )
+
+    def _attributes(self) -> dict[str, str]:
+        """Digests of what no snapshot holds."""
+        found = {}
+        for each in (each for each in self._all if type(each) not in _KNOWN):
+            stored = [each.state, *each.param_groups, *self._model.parameters()]
+            reader = AttributeReader([*stored, *self._model.modules()])
+            loose = {f"state[{k!r}]": v for k, v in each.state.items() if not isinstance(k, Tensor)}
+            for name, value in (vars(each) | loose).items():
+                found[f"{type(each).__name__}.{name}"] = reader.digest(value)
+            found.pop(f"{type(each).__name__}._opt_called", None)  # a scheduler's note
+        return found
+
     def _plateaus(self) -> Iterator[ReduceLROnPlateau]:
         return (each for each in self._schedulers if isinstance(each, ReduceLROnPlateau))
 
@@ -266,6 +300,12 @@ def _check(optimizer: object, names: Mapping[nn.Parameter, str]) -> None:
             f"SparseAdam takes only tables with sparse=True, and {names[dense[0]]} is none: "
             "return a list, with another optimizer for the rest"
         )
+
+
+def _has_history(state: Mapping[str, Any]) -> bool:
+    """A new optimizer has at most a step of 0 for a table, and one value spread over its shape."""
+    spread = all(not any(v.stride()) for v in state.values() if isinstance(v, Tensor))
+    return bool(state.get("step", 0)) or not spread
 
 
 def _is_dense(parameter: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ps.modules import skeleton
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Plan
 from ps.recipe import Recipe
+from ps.seeding import seeded
 from ps.server.machine import Gradient
 from ps.state.parts import Part, Slice, cut
 from ps.tensors import dtype_of, is_finite, to_device
@@ -33,6 +35,7 @@ class Shards:
         self._streams = streams
         self._plan = plan
         self._device = device
+        self._seed = recipe.seed
         self._masters: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
         self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
@@ -114,7 +117,9 @@ class Shards:
             tensors += pieces
         self.optimizers.schedule(step)
         if tensors:
-            self.optimizers.step(tensors)
+            draws = self._plan.layout.single_owner  # torch's own optimizers draw no random numbers
+            with seeded(self._seed * 1_000_003 + step, self._device) if draws else nullcontext():
+                self.optimizers.step(tensors)
         for _, tensor in tensors:
             tensor.grad = None
 

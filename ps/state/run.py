@@ -24,6 +24,7 @@ from ps.tables.blocks import Block
 
 log = logging.getLogger("psmesh")
 
+CODE = "code"  # begins the key of an identity's entry that may change while a run is unfinished
 RESUME = ("auto", "never", "require")
 _CONTENTS = ("checkpoints", HISTORY, "model")
 _ACCOUNTS = ("run.json", "report.html")  # of a run, and no sign that there is one
@@ -102,7 +103,7 @@ class Run:
 
     def start(self, resume: str) -> Stored | None:
         if resume == "never":
-            self._set_aside("resume='never'")
+            self.set_aside("resume='never'")
             return None
         if stored := self.latest():
             self._newest = stored.manifest.progress
@@ -117,7 +118,7 @@ class Run:
         if stored is None and (contents := self._contents()):
             if "model" in contents or not self._is_unfinished_start():
                 raise self.refusal(f"{' and '.join(contents)}, but no checkpoint to go on from")
-            self._set_aside("no checkpoint was finished")
+            self.set_aside("no checkpoint was finished")
         return stored
 
     def refusal(self, what: str) -> SettingsError:
@@ -134,7 +135,7 @@ class Run:
 
     def _check_identity(self, manifest: Manifest) -> None:
         for key, stored in manifest.identity.items():
-            if (given := self.identity.get(key, stored)) != stored:
+            if (given := self.identity.get(key, stored)) != stored and not key.startswith(CODE):
                 detail = f" ({stored}, not {given})" if len(stored + given) < 400 else ""
                 raise self.refusal(f"a run with another {key}{detail}")
 
@@ -156,14 +157,18 @@ class Run:
         for name in self._drafts():
             self._checkpoints.delete(name)
 
-    def _set_aside(self, why: str) -> None:
-        if contents := self._contents():
+    def set_aside(self, why: str, only: str | None = None) -> None:
+        """Moves the run, or `only` one of its entries, to a new folder under `earlier`."""
+        if contents := [name for name in self._contents() if only in (None, name)]:
             earlier = self.folder / "earlier"
             numbers = [int(name) for name in earlier.names() if name.isdecimal()]
             target = earlier / str(1 + max(numbers, default=0))
-            for name in [*contents, *set(_ACCOUNTS).intersection(self.folder.names())]:
+            accounts = set(() if only else _ACCOUNTS).intersection(self.folder.names())
+            for name in [*contents, *accounts]:
                 self.folder.move(name, target)
-            log.warning("%s: the run that was in %s is now in %s", why, self.folder, target)
+            log.warning(
+                "%s: the %s that was in %s is now in %s", why, only or "run", self.folder, target
+            )
 
     def _names(self) -> list[str]:
         return sorted(filter(str.isdecimal, self._checkpoints.names()), key=int, reverse=True)

@@ -1,5 +1,6 @@
 """Letting a forward pass begin before all of its weights have come."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ps.errors import SettingsError
 from ps.passes.forward import outside_forward
 
 T = TypeVar("T")
@@ -19,6 +21,8 @@ class Arrivals(TorchFunctionMode):
 
     It watches operations, not layers, as a model may use any parameter anywhere, or a view of one.
     C++ extensions pass unseen, so it waits up front for each parameter that it has never seen used.
+    One that is read unseen and then seen would be stale. To find that out, one early pass has
+    NaN in each parameter until its use is seen.
     """
 
     def __init__(
@@ -34,6 +38,10 @@ class Arrivals(TorchFunctionMode):
         self._unseen = set(self._shards)
         self._attention = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
         self._enabled = enabled
+        self._parameters = list(shards)
+        self._probed = False
+        self._withheld: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by address: place and values
+        self._probing = False  # the latest pass had NaN in its parameters
         self._warm = False  # a pass has run, and has compiled whatever it is going to
         self._incoming: Iterator[int] = iter(())
         self._missing: set[int] = set()
@@ -44,15 +52,44 @@ class Arrivals(TorchFunctionMode):
 
     def run(self, forward: Callable[[], T]) -> T:
         """When it returns, all weights are in."""
-        if self._enabled and self._missing and self._warm and self._can_watch():
-            self._wait_for(shard for key in self._unseen for shard in self._shards[key])
+        self._probing = False
+        if not (self._enabled and self._missing and self._warm and self._can_watch()):
+            self.finish()
+            self._warm = True
+            return forward()
+        self._wait_for(shard for key in self._unseen for shard in self._shards[key])
+        if len(self._unseen) < len(self._shards) and not self._probed:
+            self._withhold()
+        try:
             with self:
                 result = forward()
-            self.finish()
-            return result
+        finally:
+            for address in list(self._withheld):
+                self._release(address)
         self.finish()
-        self._warm = True
-        return forward()
+        return result
+
+    def suspect_unseen_read(self) -> None:
+        """For when the latest pass's loss is not finite."""
+        if self._probing:
+            raise SettingsError(
+                "the model seems to read a weight out of torch's sight (on another thread, through "
+                "a kept NumPy array or in an extension), and would find it stale: set overlap=False"
+            )
+
+    def _withhold(self) -> None:
+        self.finish()
+        self._probing = self._probed = True
+        for parameter in self._parameters:
+            if id(parameter) not in self._unseen:
+                pair = parameter.data, parameter.data.clone()
+                self._withheld.setdefault(_address(parameter), []).append(pair)
+                parameter.data.fill_(math.nan)
+
+    def _release(self, address: int) -> None:
+        for place, values in self._withheld.pop(address, ()):
+            with outside_forward():
+                place.copy_(values)
 
     def finish(self) -> None:
         for _ in self._incoming:
@@ -66,7 +103,7 @@ class Arrivals(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if self._missing or self._unseen:
+        if self._missing or self._unseen or self._withheld:
             self._notice([args, list(kwargs.values())] if kwargs else args)
         return func(*args, **(kwargs or {}))
 
@@ -79,6 +116,8 @@ class Arrivals(TorchFunctionMode):
 
     def _notice(self, arguments: Sequence[Any]) -> None:
         for argument in arguments:
+            if self._withheld and isinstance(argument, Tensor):
+                self._release(_address(argument))
             if (shards := self._shards.get(id(argument))) is not None:
                 self._unseen.discard(id(argument))
                 self._wait_for(shards)

@@ -1,6 +1,5 @@
 """Getting batches ready before the model asks for them."""
 
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ps.errors import TrainingError
 from ps.passes.feed import Batch, Feed, map_tensors
+from ps.seeding import seed_generators
 from ps.side_stream import open_side_stream
 from ps.tensors import to_device
 from ps.worker.child import Child
@@ -103,9 +103,7 @@ class Loader:
         return batch, copies
 
     def _collate(self, request: Request) -> Batch:
-        torch.default_generator.manual_seed(request.seed % 2**64)
-        np.random.seed(request.seed % 2**32)
-        random.seed(request.seed)
+        seed_generators(request.seed)
         return self._make(request)
 
     def _make(self, request: Request) -> Batch:

@@ -83,7 +83,7 @@ class Replica:
         places = [tensor.data_ptr() for tensor in tensors]
         known, views = self._targets.get(shard, ([], []))
         if places != known:  # a layer may move its weights, as RNNs do for cuDNN
-            views = [self._view(t.detach(), p) for t, p in zip(tensors, pieces, strict=True)]
+            views = [self._view(t.data, p) for t, p in zip(tensors, pieces, strict=True)]
             self._targets[shard] = places, views
         return views
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -15,20 +16,24 @@ from torch import Tensor
 
 from ps.errors import TrainingError
 from ps.messages import Gauge, Push, Tally, Train
+from ps.model.digests import digest_attributes, digest_tensors
+from ps.model.modes import start_training
+from ps.model.untrained import Entries, Untrained, read_untrained
 from ps.passes.feed import Batch
 from ps.passes.forward import Forward
 from ps.passes.metrics import Scores
 from ps.plan.model import Plan
 from ps.recipe import Recipe
+from ps.seeding import seed_generators
 from ps.tables.lookups import Lookups
 from ps.tables.rows import Ids, Values
 from ps.worker.batches import Batches, step_seed
-from ps.worker.buffers import Buffers
 from ps.worker.graph import check_gradient, check_leaves
 from ps.worker.loader import Loader, Request
 from ps.worker.replica import Replica
 from ps.worker.scale import LossScale
 from ps.worker.spool import Partition
+from ps.worker.watch import Watch
 
 
 class Servers(Protocol):
@@ -65,9 +70,15 @@ class Worker:
     """
 
     in_lockstep = True  # then a step that overflows on one worker is skipped by all
+    keeps_own_weights = False  # else what the model writes to them reaches the servers
 
     def __init__(
-        self, recipe: Recipe, partition: Partition, rank: int, device: torch.device
+        self,
+        recipe: Recipe,
+        partition: Partition,
+        rank: int,
+        device: torch.device,
+        scratch: str | None,
     ) -> None:
         self._recipe = recipe
         self._loader = Loader(recipe.feed, partition, device)
@@ -76,7 +87,10 @@ class Worker:
         self._model = recipe.model.to(device)
         recipe.objective.to(device)
         self._forward = Forward(self._model, device, recipe.precision)
-        self._buffers = Buffers(self._model)
+        start_training(self._model, recipe.in_eval)
+        self._trained = {parameter.name for parameter in recipe.layout.parameters}
+        self._untrained = Untrained(self._model, recipe.objective.function, self._trained, scratch)
+        self._first_attributes = digest_attributes(self._model)
         self._joined = self._graph_checked = False
         self.tally = Tally()
         self._unread: list[_Loss] = []
@@ -86,6 +100,7 @@ class Worker:
 
     def close(self) -> None:
         self._loader.close()
+        self._untrained.close()
 
     def join(
         self,
@@ -98,6 +113,7 @@ class Worker:
         lookups = Lookups(self._model, plan, self._rank, servers.fetch, self._device)
         overlap = self._recipe.mesh.overlap
         self._replica: Replica = Replica(self._model, plan, self._rank, overlap, lookups)
+        self._watch = Watch(self._model, self._trained, total_steps)
         self._joined = True
         self._plan = plan
         self._rows = rows
@@ -115,7 +131,10 @@ class Worker:
         self._unread = []
 
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
-        self._buffers.load(state.get("buffers", {}), self._device)
+        start_training(self._model, self._recipe.in_eval)
+        self._untrained.load(state.get("buffers", {}), self._device)
+        # Digests by which the driver checks the model that it returns. Only a scored leg has them.
+        self._digests: dict[str, dict[str, str]] = state.get("digests", {})
         self.tally = Tally(*state.get("tally", ()))
         scaled = self._recipe.precision == "fp16"
         self._scale = LossScale(*state.get("scale", ())) if scaled else None
@@ -123,7 +142,8 @@ class Worker:
 
     def state(self) -> dict[str, Any]:
         return {
-            "buffers": self._buffers.changed(),
+            "buffers": self._untrained.changed(),
+            "digests": self._digests,
             "tally": msgspec.structs.astuple(self.tally),
             "scale": dataclasses.astuple(self._scale) if self._scale else (),
         }
@@ -133,6 +153,14 @@ class Worker:
         taken = self._gauges, self._data_seconds
         self._gauges, self._data_seconds = {}, 0.0
         return taken
+
+    def notices(self) -> Iterator[str]:
+        """Why the result will not be that of one PyTorch process."""
+        yield from self._watch.of_unfreezing()
+        if not self.keeps_own_weights:
+            yield from self._watch.of_writes()
+        if len(self._rows) > 1 or self._recipe.splits_shares(1):
+            yield from self._watch.of_hooks()
 
     def observe(self, score: float) -> None:
         """An epoch's score, for a worker that runs a scheduler."""
@@ -154,27 +182,36 @@ class Worker:
     def _take(self, shard: int, weights: Tensor) -> None:
         self._replica.write(shard, weights)
 
-    def train(self, leg: Train) -> dict[str, Tensor] | None:
-        """Returns the changed buffers if the leg closes a record."""
+    def train(self, leg: Train) -> Entries | None:
+        """If the leg closes a record, returns the untrained state that has changed."""
         if leg.opens:
             self.tally = Tally()
         self.step = leg.base + leg.start
-        self._model.train()
         for step in range(leg.start, leg.stop):
             self._take_step(leg, step)
         self._read_losses()
-        return self._buffers.changed() if leg.closes else None
+        self._digests = {"attributes": self._changed_attributes()} if leg.scored else {}
+        return self._untrained.changed() if leg.closes else None
+
+    def _changed_attributes(self) -> dict[str, str]:
+        now, first = digest_attributes(self._model), self._first_attributes
+        return {name: digest for name, digest in now.items() if digest != first.get(name, "")}
 
     @torch.no_grad()
-    def validate(self, buffers: Mapping[str, Tensor]) -> bytes:
+    def validate(self, merged: Entries) -> bytes:
         recipe = self._recipe
-        self._buffers.load(buffers, self._device)
+        self._untrained.load(merged, self._device)
         self._model.eval()
         seed = self._seed(0, self.step)
         scores = Scores(recipe.objective, recipe.metrics)
         size = min(recipe.forward_rows, -(-recipe.batch_size // len(self._rows)))
         for batch in self._loader.in_order(training=False, size=size, seed=seed + 1):
             scores.add(self._forward(batch))
+        if self._digests and self._rank == 0:
+            # Under a codec the result has the servers' weights, without the last packet's rounding.
+            rounded = self._trained if recipe.mesh.codec != "none" else ()
+            self._digests["tensors"] = digest_tensors(read_untrained(self._model, rounded))
+        start_training(self._model, recipe.in_eval)
         return scores.packed()
 
     def _take_step(self, leg: Train, step: int) -> None:
@@ -184,8 +221,13 @@ class Worker:
                 self._rows, self._rank, recipe.batch_size, recipe.seed, leg.epoch
             )
             self._upcoming = self._loader.batches(self._requests(self._batches, step))
+        compares = self.step + 1 in self._watch.steps and not self.keeps_own_weights
+        # An optimizer that we do not know may draw random numbers, and must be done with them.
+        if compares or self._plan.layout.single_owner:
+            self._replica.arrivals.finish()
         self._seed(leg.epoch, step)
-        loss, weight = self._forward_passes(self._batches, step)
+        with self._watch.comparing_weights() if compares else nullcontext():
+            loss, weight = self._forward_passes(self._batches, step)
         if self._scale:
             loss, weight = None, self._unscale(self._scale, loss, weight)
         self._finish_step(loss, weight, leg)
@@ -244,6 +286,7 @@ class Worker:
         summed = self.tally.loss
         for value, (_, weight, epoch, step) in zip(values, unread, strict=True):
             if not math.isfinite(value):
+                self._replica.arrivals.suspect_unseen_read()
                 raise TrainingError(
                     f"the loss became {value} in epoch {epoch}, step {step + 1}: lower the "
                     "learning rate, set clip_norm, or look for extreme values in the data"
@@ -287,7 +330,5 @@ class Worker:
 
     def _seed(self, epoch: int, step: int) -> int:
         seed = step_seed(self._recipe.seed, epoch, step, self._rank)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed is far slower
-        if self._device.type == "cuda":
-            torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        seed_generators(seed, self._device)
         return seed

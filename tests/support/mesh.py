@@ -146,6 +146,8 @@ def plain(
             nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
         for each in [*optimizers, *schedulers]:
             each.step()
+    for each in optimizers:
+        getattr(each, "eval", bool)()  # a schedule-free optimizer has other weights for this
     return model
 
 

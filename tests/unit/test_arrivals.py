@@ -18,7 +18,7 @@ class Unseen(torch.autograd.Function):
 
 
 def run(forward, parameters, model=None):
-    """Weights arrive in order, and each pass's are its number. Returns the third pass's events."""
+    """Weights arrive in order, and each pass's are its number. Returns the last pass's events."""
     shards = {parameter: [i] for i, parameter in enumerate(parameters)}
     arrivals = Arrivals(model or nn.Identity(), shards, enabled=True)
 
@@ -28,7 +28,7 @@ def run(forward, parameters, model=None):
             events.append(shard)
             yield shard
 
-    for value in (1, 2, 3):
+    for value in (0, 1, 2, 3):
         events = []
         arrivals.expect(incoming(value))
         output = arrivals.run(lambda events=events: forward(events))

@@ -1,0 +1,1 @@
+"""The user's model beyond its trained parameters: its other state, its modes and its code."""

@@ -1,0 +1,121 @@
+"""Short digests of tensors and attributes, which tell if one has changed without keeping a copy."""
+
+import hashlib
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ps.hashing import mix
+from ps.tensors import to_device
+
+_FACTORS = torch.from_numpy(
+    (mix(np.arange(1 << 10, dtype=np.uint64)) | np.uint64(1)).view(np.int64)
+)
+_WORDS = {1: torch.uint8, 2: torch.int16}  # by an element's bytes; any other is read as int32
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_DEPTH = 6  # of containers and objects within an attribute
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Stand-ins, wrappers and sparse tensors do not hold their values in a plain array."""
+    plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return plain and type(tensor.detach()) is Tensor
+
+
+def digest_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """The same on every device. A GPU's tensors stay there, and cost one wait in all."""
+    digests = {}
+    for device in {tensor.device for tensor in tensors.values()}:
+        here = {name: tensor for name, tensor in tensors.items() if tensor.device == device}
+        factors = to_device(_FACTORS, device)
+        sums = torch.stack([_weighted_sum(tensor, factors) for tensor in here.values()]).tolist()
+        for (name, tensor), total in zip(here.items(), sums, strict=True):
+            digests[name] = f"{tensor.dtype} {list(tensor.shape)} {total:x}"
+    return digests
+
+
+def _weighted_sum(tensor: Tensor, factors: Tensor) -> Tensor:
+    """Of the tensor's bits as integers, each times an odd number that depends on its place."""
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    total, width = factors.new_zeros(()), len(factors)
+    if not len(flat):
+        return total
+    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
+    size = 1 << (17 if words.is_cpu else 24)  # within a cache, or worth a kernel
+    for start in range(0, len(words), size):
+        part = words[start : start + size]
+        rows = (F.pad(part, (0, -len(part) % width)).view(-1, width) * factors).sum(1)
+        odd = 2 * start // width + 1
+        total += (rows * torch.arange(odd, odd + 2 * len(rows), 2, device=rows.device)).sum()
+    return total
+
+
+def digest_attributes(model: nn.Module) -> dict[str, str]:
+    """Of what layers keep outside their parameters and buffers. torch's own keep no state there."""
+    reader = AttributeReader([*model.modules(), *model.parameters(), *model.buffers()])
+    return {
+        f"{path}.{name}".lstrip("."): reader.digest(value)
+        for path, layer in model.named_modules()
+        if not type(layer).__module__.startswith("torch.")
+        for name, value in vars(layer).items()
+        if name not in _OF_EVERY_MODULE
+    }
+
+
+class AttributeReader:
+    """Reads numbers, text, arrays and generators, also inside containers and the user's objects.
+
+    Anything else counts as nothing, and so do `ignored` objects and a forward pass's activations.
+    """
+
+    def __init__(self, ignored: Iterable[object]) -> None:
+        self._seen = {id(each) for each in ignored}
+
+    def digest(self, value: object) -> str:
+        """Empty if there is nothing to read."""
+        text = self._text(value, _DEPTH)
+        return text and hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+    def _text(self, value: Any, depth: int) -> str:
+        if isinstance(value, int | float | str | np.generic):
+            return repr(value)
+        if not depth or id(value) in self._seen:
+            return ""
+        if isinstance(value, torch.Generator):
+            value = value.get_state()
+        if isinstance(value, Tensor):
+            kept = value.grad_fn is None and is_readable(value)
+            return digest_tensors({"": value})[""] if kept else ""
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return hashlib.blake2b(value.tobytes()).hexdigest()
+        return "".join(self._text(item, depth - 1) for item in _contents(value))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, np.random.Generator):
+        return [value.bit_generator.state]
+    if isinstance(value, np.random.RandomState | random.Random):
+        return value.getstate() if isinstance(value, random.Random) else value.get_state()
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    if isinstance(value, set):
+        return [len(value)]
+    holder = isinstance(value, nn.Module | torch.optim.Optimizer | SimpleNamespace)
+    return getattr(value, "__dict__", {}).values() if holder or _is_users(type(value)) else ()
+
+
+def _is_users(kind: type) -> bool:
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__ != "builtins" and not path.startswith(_INSTALLED)

@@ -1,0 +1,145 @@
+"""The state that no optimizer changes, and the model itself may: buffers, frozen parameters and
+extra state. Each worker's copy drifts until a record closes, and the copies are then merged.
+
+An entry's key is its name in the model. For any but a persistent buffer, its kind follows.
+"""
+
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from ps.errors import SettingsError
+from ps.model.digests import digest_tensors, is_readable
+from ps.state.packing import pack, unpack
+from ps.tensors import raw
+
+Entries = Mapping[str, Tensor | None]  # None stands for one that has been removed
+
+PARAMETER, TRANSIENT, EXTRA = "|parameter", "|not persistent", "|extra state"
+_OF_LOSS = "the loss's "
+
+
+def name_of(key: str) -> str:
+    return key.replace(EXTRA, " (its extra state)").partition("|")[0].strip()
+
+
+def read_untrained(model: nn.Module, trained: Collection[str] = ()) -> dict[str, Tensor]:
+    """`trained` names the parameters to leave out. Extra state comes packed, as bytes."""
+    found = {f"{n}{PARAMETER}": p.detach() for n, p in model.named_parameters() if n not in trained}
+    for path, layer in model.named_modules():
+        for name, buffer in layer.named_buffers(path, recurse=False, remove_duplicate=False):
+            transient = name.rpartition(".")[2] in layer._non_persistent_buffers_set
+            found[name + TRANSIENT * transient] = buffer.detach()
+        if type(layer).get_extra_state is not nn.Module.get_extra_state:
+            with suppress(SettingsError):  # if it changes, the check of attributes says so
+                packed = bytearray(pack(layer.get_extra_state()))
+                found[path + EXTRA] = torch.frombuffer(packed, dtype=torch.uint8)
+    return {key: tensor for key, tensor in found.items() if is_readable(tensor)}
+
+
+def write_untrained(model: nn.Module, entries: Entries, device: torch.device) -> None:
+    for key, value in entries.items():
+        if key.startswith(_OF_LOSS):
+            continue
+        if key.endswith(EXTRA):
+            if value is not None:
+                model.get_submodule(key.removesuffix(EXTRA)).set_extra_state(unpack(raw(value)))
+            continue
+        path, _, name = name_of(key).rpartition(".")
+        layer = model.get_submodule(path)
+        old = getattr(layer, name, None)
+        if value is None:
+            setattr(layer, name, None)
+        elif isinstance(old, Tensor) and _can_hold(old, value):
+            old.data.copy_(value)
+        elif not key.endswith(PARAMETER):  # the model makes or grows it as it runs
+            vars(layer).pop(name, None)
+            transient = key.endswith(TRANSIENT) or name in layer._non_persistent_buffers_set
+            layer.register_buffer(name, value.to(device, copy=True), persistent=not transient)
+        else:
+            setattr(layer, name, nn.Parameter(value.to(device, copy=True), requires_grad=False))
+
+
+def _can_hold(old: Tensor, value: Tensor) -> bool:
+    expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
+    return (old.shape, old.dtype) == (value.shape, value.dtype) and not expanded
+
+
+def _slots(layer: nn.Module) -> set[str]:
+    """The names of its buffers and parameters, also of those that are None."""
+    return {*layer._buffers, *layer._parameters}
+
+
+class Untrained:
+    """A worker's entries, those of a loss module too. Only ones that have changed are sent.
+
+    The first values lie in a file, as a large frozen model would otherwise be held twice.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: object, trained: Collection[str], scratch: str | None
+    ) -> None:
+        self._model, self._trained = model, trained
+        self._loss = loss if isinstance(loss, nn.Module) else nn.Module()
+        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        first = self._read()
+        self._first = digest_tensors(first)
+        self._first_slots = {layer: _slots(layer) for layer in model.modules()}
+        torch.save(first, self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def changed(self) -> Entries:
+        now = self._read()
+        digests = digest_tensors(now)
+        keys = dict.fromkeys([*now, *self._first])
+        return {key: now.get(key) for key in keys if digests.get(key) != self._first.get(key)}
+
+    def load(self, changed: Entries, device: torch.device) -> None:
+        """Every other entry goes back to its first value."""
+        if undone := self.changed().keys() - changed.keys():
+            self._file.seek(0)
+            first = torch.load(self._file, "cpu")
+            changed = {**{key: first.get(key) for key in undone}, **changed}
+        write_untrained(self._model, changed, device)
+        for layer, first_slots in self._first_slots.items() if undone else ():
+            for name in _slots(layer) - first_slots:
+                if getattr(layer, name) is None:  # the model is to make it anew
+                    delattr(layer, name)
+        of_loss = {k.removeprefix(_OF_LOSS): v for k, v in changed.items() if _OF_LOSS in k}
+        write_untrained(self._loss, of_loss, device)
+
+    def _read(self) -> dict[str, Tensor]:
+        of_loss = {_OF_LOSS + key: value for key, value in read_untrained(self._loss).items()}
+        return read_untrained(self._model, self._trained) | of_loss
+
+
+def merge_untrained(workers: Sequence[tuple[Entries, int]]) -> tuple[Entries, list[str]]:
+    """One value for each entry, and the keys on which the workers, given with their rows, differ.
+
+    Floats are averaged by rows, and counters and flags take the largest value. Of extra state, and
+    of tensors whose shapes differ, the first worker's is kept.
+    """
+    workers = [(entries, rows) for entries, rows in workers if rows]
+    merged, differing = {}, []
+    for key in dict.fromkeys(key for entries, _ in workers for key in entries):
+        copies = [(entries[key], rows) for entries, rows in workers if key in entries]
+        (value, seen), *others = copies
+        agree = len(copies) == len(workers)
+        for other, rows in others:
+            seen += rows
+            if value is None or other is None or value.shape != other.shape:
+                agree &= value is other
+            elif bytes(raw(value)) != bytes(raw(other)):
+                agree = False
+                if value.is_floating_point() or value.is_complex():
+                    value = value.where(value == other, value.lerp(other, rows / seen))
+                elif not key.endswith(EXTRA):
+                    value = value.maximum(other)
+        merged[key] = value
+        differing += [] if agree else [key]
+    return merged, differing

@@ -1,0 +1,32 @@
+"""Seeding the global random generators that the user's code may draw from."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+
+
+def seed_generators(seed: int, device: torch.device = _CPU) -> None:
+    """torch's, on the CPU and on `device`; NumPy's; and Python's."""
+    torch.default_generator.manual_seed(seed % 2**64)  # torch.manual_seed is far slower
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """The generators are left as they were found."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            seed_generators(seed, device)
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

@@ -1,0 +1,57 @@
+"""Watches a replica for what it does to its own parameters that the servers cannot follow."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from ps.model.digests import digest_tensors, is_readable
+from ps.model.notices import listed
+
+
+class Watch:
+    """torch counts writes in place, but not those through `.data`. To find these, the weights are
+    read before and after the forward passes of steps 1, 8, 64 and so on, and of the last."""
+
+    def __init__(self, model: nn.Module, trained: Collection[str], total_steps: int) -> None:
+        named = {name: p for name, p in model.named_parameters() if is_readable(p)}
+        self._trained = {name: named[name] for name in trained if name in named}
+        self._frozen = {name: p for name, p in named.items() if name not in trained}
+        self._versions = {name: p._version for name, p in self._trained.items()}
+        self._own_hooks = {name: _hooks(p) for name, p in self._trained.items()}
+        self._written: set[str] = set()
+        self.steps = {total_steps, *(8**power for power in range(12))}
+
+    @contextmanager
+    def comparing_weights(self) -> Iterator[None]:
+        before = digest_tensors(self._trained)
+        yield
+        after = digest_tensors(self._trained)
+        self._written.update(name for name in before if before[name] != after[name])
+
+    def of_writes(self) -> Iterator[str]:
+        self._written.update(n for n, p in self._trained.items() if p._version != self._versions[n])
+        if self._written:
+            yield (
+                f"the model writes to its trained parameter {listed(sorted(self._written))}, and "
+                "the servers' values undo that at each step. Use a parametrization, or write in "
+                "the optimizer's step"
+            )
+
+    def of_unfreezing(self) -> Iterator[str]:
+        if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
+            yield (
+                f"the model has unfrozen {listed(thawed)}, but only what is unfrozen at the start "
+                "is trained. Unfreeze it at the start, and detach it until its turn comes"
+            )
+
+    def of_hooks(self) -> Iterator[str]:
+        if hooked := [n for n, p in self._trained.items() if _hooks(p) > self._own_hooks[n]]:
+            yield (
+                f"the gradient hook on {listed(hooked)} sees the gradient of a part of each batch. "
+                "Unless it is linear, as a mask is, the weights are not those of one process"
+            )
+
+
+def _hooks(parameter: nn.Parameter) -> int:
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())

@@ -1,0 +1,57 @@
+"""Random models of awkward parts: each is plain PyTorch's, or the user is told which part is not.
+
+`make soak` sets AWKWARD_MODELS to try more of them.
+"""
+
+import os
+import random
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+from ps import SettingsError
+from tests.support.awkward import ALONE, ALWAYS, IN_ONE_PASS, LOSSES, OPTIMIZERS, PARTS, WIDTH
+from tests.support.mesh import Rows, classes, plain, train
+
+ROWS = Rows(classes(96), validation=classes(8, seed=1))
+
+
+def whole_state(model):
+    """With its outputs in eval mode, which show what no tensor holds."""
+    with torch.no_grad():
+        output = model.eval()(torch.from_numpy(ROWS.columns["features"]))
+    return {**model.state_dict(), **dict(model.named_buffers()), "output": output}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AWKWARD_MODELS", 40))))
+def test_equal_or_told(seed, caplog):
+    choose, names = random.Random(seed), list(PARTS)
+    chosen = {names[seed % len(names)], *choose.sample(names, choose.randrange(3))}
+    workers, micro_batch_size = choose.randint(1, 3), choose.choice([None, None, 7])
+    optimizer = OPTIMIZERS[choose.choice(list(OPTIMIZERS))]
+    given, whole = LOSSES[choose.choice(list(LOSSES))]
+    torch.manual_seed(seed)
+    parts = [(f"the_{name}", PARTS[name][0]()) for name in sorted(chosen)]
+    ends = ("first", nn.Linear(WIDTH, WIDTH)), ("squash", nn.Tanh()), ("last", nn.Linear(WIDTH, 3))
+    model = nn.Sequential(OrderedDict([ends[0], *parts, *ends[1:]]))
+    promised = ALWAYS if micro_batch_size else IN_ONE_PASS if workers > 1 else ALONE
+    inexact = [f"the_{name}" for name in chosen if PARTS[name][1] > promised]
+
+    job = {"optimizer": optimizer, "epochs": 2}
+    try:
+        fitted = train(model, ROWS, workers, loss=given, micro_batch_size=micro_batch_size, **job)
+    except SettingsError as error:
+        assert any(name in str(error) for name in inexact), error
+        return
+    named = [name for name, _ in parts if name in caplog.text]
+    assert inexact or not named, "an exact result needs no notice"
+    expected = plain(model, ROWS, workers, loss=lambda out, b: whole(out, b["label"]), **job)
+    try:
+        torch.testing.assert_close(
+            whole_state(fitted.model), whole_state(expected), atol=2e-4, rtol=2e-4
+        )
+    except AssertionError:
+        if not set(named) & set(inexact):
+            raise

@@ -62,12 +62,10 @@ def spill(
 
 def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
     """The bytes of a safetensors file, in pieces. Tensors may share memory, and have any layout."""
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _TYPES.values():
-            raise StorageError(f"{name} cannot be saved: safetensors has no {tensor.dtype}")
     if sum(tensor.nbytes for tensor in tensors.values()) > PIECE_BYTES:
-        yield from _stream_large(tensors)
+        yield from stream_without_copies(tensors)
         return
+    _check_types(tensors)
     apart, seen = {}, set()  # the library refuses tensors that share memory
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -77,8 +75,16 @@ def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
     yield safetensors.torch.save(apart, _METADATA)
 
 
-def _stream_large(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
-    """The library needs its own copy of tied tensors, and builds the whole file in memory."""
+def _check_types(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _TYPES.values():
+            raise StorageError(f"{name} cannot be saved: safetensors has no {tensor.dtype}")
+
+
+def stream_without_copies(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
+    """The library copies tensors that share memory, and builds the whole file in memory. For
+    snapshots, whose slices all do, that takes eight times as long."""
+    _check_types(tensors)
     names = {dtype: name for name, dtype in _TYPES.items()}
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # for alignment
     header: dict[str, object] = {"__metadata__": _METADATA}

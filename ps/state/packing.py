@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
-from ps.mapping import stream_safetensors, view_safetensors
+from ps.mapping import stream_without_copies, view_safetensors
 from ps.messages import Payload
 
 
@@ -17,7 +17,7 @@ def pack(tree: Any) -> bytes:
     tensors: dict[str, Tensor] = {}
     structure = bytearray(json.dumps(_strip(tree, tensors)).encode())
     tensors["tree"] = torch.frombuffer(structure, dtype=torch.uint8)
-    return b"".join(stream_safetensors(tensors))
+    return b"".join(stream_without_copies(tensors))
 
 
 def unpack(packed: Payload) -> Any:

@@ -1,15 +1,20 @@
 """What format 1 stored opens whole in every later version. Never write these fixtures again."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.feature import VectorAssembler
 
+import ps
 from ps import Mesh
 from ps_models import CNN
-from spark_jobs import Trainer, load
+from spark_jobs import TorchClassifier, Trainer, load
+from spark_jobs.job.solvers import SolverJob
 from spark_jobs.scoring.builders import Builder
 from tests.support.mesh import assert_close
 from tests.support.spark import ROOT, frame
@@ -78,3 +83,75 @@ def test_a_checkpoint_and_a_model_with_tables(spark, tmp_path):
     )
     assert [record["epoch"] for record in heard] == [2]
     assert_close(resumed.model, table_job(epochs=2).fit(rows).model)
+
+
+MORE = STORED.with_name("format-1-more")
+
+
+def bag_job(**settings):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(ps.EmbeddingBag(9, 4), torch.nn.Linear(4, 3))
+    return Trainer(model=model, loss="cross_entropy", mesh=Mesh(workers=2), **settings)
+
+
+def bags(spark):
+    return spark.range(20).selectExpr("sequence(id % 4, id % 9) features", "id % 3 label")
+
+
+def local_job(**settings):
+    mesh = Mesh(workers=2, mode="local_sgd", local_steps=1, codec="int8")
+    model = Builder("ps_models:CNN", ARGUMENTS)
+    return Trainer(model=model, loss="cross_entropy", batch_size=10, mesh=mesh, **settings)
+
+
+def points(spark):
+    return spark.range(60).selectExpr("sin(id * 2.1) a", "cos(id * 1.3) b", "id % 2 label")
+
+
+def solver_job(run_dir, epochs):
+    settings = {"solver": "newton", "epochs": epochs, "run_dir": str(run_dir)}
+    return SolverJob({"data": {"features": ["a", "b"]}, "train": settings, "mesh": {"workers": 2}})
+
+
+def pipeline():
+    torch.manual_seed(0)
+    network = TorchClassifier(model=torch.nn.Linear(2, 2), maxIter=2, numWorkers=2)
+    return Pipeline(stages=[VectorAssembler(inputCols=["a", "b"], outputCol="features"), network])
+
+
+def probabilities(scored):
+    return np.array([list(row.probability) for row in scored.collect()])
+
+
+def stored_probabilities(name):
+    return pytest.approx(np.array(json.loads((MORE / "expected.json").read_text())[name]), abs=1e-6)
+
+
+def test_a_pickled_model_with_a_large_table(spark):
+    result = load(MORE / "bag")
+    assert isinstance(result.model[0], ps.EmbeddingBag)
+    assert probabilities(result.predict(bags(spark))) == stored_probabilities("bag")
+
+
+def test_a_pipeline_model(spark):
+    model = PipelineModel.load(str(MORE / "pipeline"))
+    assert probabilities(model.transform(points(spark))) == stored_probabilities("pipeline")
+
+
+def test_a_solvers_model_and_checkpoint(spark, tmp_path):
+    rows = points(spark)
+    assert probabilities(load(MORE / "solver/model").predict(rows)) == stored_probabilities(
+        "solver"
+    )
+    shutil.copytree(MORE / "solver", tmp_path / "run")
+    resumed = solver_job(tmp_path / "run", 20).fit(rows, None)
+    assert resumed.history[0] == load(MORE / "solver/model").history[0]
+    assert_close(resumed.model, solver_job(tmp_path / "new", 20).fit(rows, None).model, 1e-9)
+
+
+def test_a_checkpoint_from_inside_an_epoch(spark, tmp_path):
+    shutil.copytree(MORE / "inside", tmp_path / "run")
+    heard, rows = [], frame(spark, ROWS)
+    resumed = local_job(run_dir=tmp_path / "run", callbacks=[heard.append]).fit(rows)
+    assert [(record["step"], record["steps"]) for record in heard] == [(4, 1)]
+    assert_close(resumed.model, local_job(validate_every=3).fit(rows).model, tolerance=2e-3)

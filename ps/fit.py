@@ -50,7 +50,6 @@ def fit(
     plateau, stopper = _plateau_entry(recipe, validates), _stopper(recipe, validates)
     recipe = recipe.copy()
     start_training(recipe.model, recipe.in_eval)
-    run.folder.timeouts.seconds = recipe.mesh.heartbeat_timeout
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest

@@ -1,9 +1,9 @@
 """Building and copying the user's model."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import inspect
+import logging
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,18 +11,11 @@ from torch import nn
 
 from ps import checks
 from ps.errors import MeshError, SettingsError
+from ps.seeding import seeded
 from ps.tables.layers import large_tables
 from ps.tables.remote import Remote
 
-_SEEDING = threading.RLock()  # torch has one generator, and two fits may start at once
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds torch's generator for the block, and then puts it back as it was."""
-    with _SEEDING, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+log = logging.getLogger("psmesh")
 
 
 def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -62,6 +55,16 @@ def _check(model: nn.Module) -> None:
                 f"{name} has a gradient hook, which torch drops from every copy: register it in "
                 "the model's first `forward`"
             )
+    own = {id(each) for each in (*model.modules(), *model.parameters())}
+    for name, layer in model.named_modules():
+        hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+        for found in map(inspect.getclosurevars, filter(inspect.isfunction, hooks)):
+            if not own.isdisjoint(map(id, [*found.nonlocals.values(), *found.globals.values()])):
+                log.warning(
+                    "a hook on %s refers to your own model, and not to the copy that trains: what "
+                    "it reads there is never updated, and what it writes is lost. Make it a method",
+                    name or "the model",
+                )
 
 
 def lazy_names(model: nn.Module) -> list[str]:

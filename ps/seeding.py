@@ -1,6 +1,7 @@
 """Seeding the global random generators that the user's code may draw from."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 _CPU = torch.device("cpu")
+_SEEDING = threading.RLock()  # the generators are global, and two fits may start at once
 
 
 def seed_generators(seed: int, device: torch.device = _CPU) -> None:
@@ -22,11 +24,11 @@ def seed_generators(seed: int, device: torch.device = _CPU) -> None:
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """The generators are left as they were found."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            seed_generators(seed, device)
+    with _SEEDING, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        of_numpy, of_python = np.random.get_state(), random.getstate()
+        seed_generators(seed, device)
+        try:
             yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        finally:
+            np.random.set_state(of_numpy)
+            random.setstate(of_python)

@@ -2,10 +2,7 @@
 
 import copy
 import logging
-import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,13 +11,14 @@ from torch import nn
 
 from ps import ClusterError, DataError, Mesh, SettingsError
 from ps.errors import describe, revive
-from ps.modules import lazy_names, seeded
+from ps.modules import lazy_names
 from ps.passes.evidence import Findings, Purpose
 from ps.passes.feed import Collate
 from ps.passes.forward import Forward
 from ps.passes.metrics import needs_classes
 from ps.passes.probe import probe, unprobed
 from ps.recipe import Recipe
+from ps.seeding import seeded
 from ps.tables.layers import put_tables
 from spark_jobs.columns.inputs import Inputs, label_kind, make_feed, of_role
 from spark_jobs.columns.sample import Sample, is_one_number, own_classes, take_sample
@@ -37,7 +35,7 @@ def size_lazy_layers(
         raise DataError("the model's lazy layers take their size from the rows, but none is valid")
     modes = {layer: layer.training for layer in model.modules()}
     try:
-        with _apart(seed), torch.no_grad():
+        with seeded(seed), torch.no_grad():
             copies = {key: column[np.arange(len(column))] for key, column in rows.items()}
             batch = make_feed(inputs, collate)(copies, training=False)
             torch.default_generator.manual_seed(seed)  # whatever collate drew
@@ -58,7 +56,8 @@ def read_output(
     """What the output means, and the inputs, whose label may now have classes of its own."""
     objective = recipe.objective
     plain = objective.outputs == "values" and objective.is_torch and "label" in inputs
-    if plain or recipe.solver:
+    packages = {type(layer).__module__.partition(".")[0] for layer in recipe.model.modules()}
+    if (plain and packages <= {"torch", "ps", "ps_models"}) or recipe.solver:
         return Findings(objective.meaning), inputs
     await_executor(frame, recipe.mesh)
     sample = take_sample(frame, inputs)
@@ -100,17 +99,5 @@ def _try(recipe: Recipe, sample: Sample, inputs: Inputs, collate: Collate | None
     model = copy.deepcopy(recipe.model)  # as `forward` may write to it
     put_tables(model, recipe.first_rows)
     purpose = Purpose(needs_classes(recipe.metrics), label_kind(inputs))
-    with _apart(recipe.seed):
+    with seeded(recipe.seed):
         return probe(model, objective, make_feed(inputs, collate), sample.rows, purpose)
-
-
-@contextmanager
-def _apart(seed: int) -> Iterator[None]:
-    """Leaves the driver's random generators as they were."""
-    with seeded(seed):
-        states = random.getstate(), np.random.get_state()
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])

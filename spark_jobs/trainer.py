@@ -132,7 +132,7 @@ class Trainer:
             identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
         try:
             with (
-                open_run(self._run_dir, identity) as run,
+                open_run(self._run_dir, identity, recipe.mesh.heartbeat_timeout) as run,
                 Display(recipe.epochs, self._callbacks, bool(recipe.validate_every)) as display,
             ):
                 validates = validation is not None

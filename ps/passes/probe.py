@@ -17,8 +17,9 @@ from ps.passes.evidence import Findings, Purpose, interpret, is_same
 from ps.passes.feed import Batch, Feed
 from ps.passes.forward import Forward, Outcome
 from ps.passes.losses import Objective
-from ps.passes.meaning import batch_tensors
+from ps.passes.meaning import batch_tensors, logits
 from ps.passes.watch import CallWatch
+from ps.seeding import seeded
 
 MOST_ROWS = 12
 _LARGE = 20_000_000  # parameters, of a model that is tried on fewer rows
@@ -72,6 +73,8 @@ class _Prober:
         self._interpret()
         if not self._objective.is_torch or not self.labelled:
             self._weigh()
+        elif self._count >= 4 and self._mixes_rows():  # else weighing has looked for that
+            self.found = self.found._replace(if_split=_MIXES_ROWS)
 
     def _interpret(self) -> None:
         """Before the loss runs, which needs the class axis; and after, with what it has shown."""
@@ -89,12 +92,10 @@ class _Prober:
             self.found = self.found._replace(classes=None)  # collate has numbered them itself
 
     def _weigh(self) -> None:
-        """In `train()`, less torch's dropout and batch statistics; if that is random, `eval()`."""
+        """Finds the loss's denominator in `train()` or, if that is random, in `eval()`."""
         if self._count == 1:
             raise ValueError("only one of the first rows is valid")
-        for layer in self._model.train().modules():
-            if type(layer).__module__.startswith(nn.modules.__name__):
-                layer.training = False
+        self._train_calmly()
         whole, found = self._denominator()
         if not found.known and not is_same(whole.mean, self._denominator()[0].mean):
             self._model.eval()
@@ -111,6 +112,26 @@ class _Prober:
             f"unknown, and is taken for {found}. {_ADVICE}"
         )
         self.found = self.found._replace(meaning=meaning, if_split=None if found.known else doubt)
+
+    def _train_calmly(self) -> None:
+        """`train()`, less torch's dropout and batch statistics."""
+        for layer in self._model.train().modules():
+            if type(layer).__module__.startswith(nn.modules.__name__):
+                layer.training = False
+
+    def _mixes_rows(self) -> bool:
+        """Does the first row's output change with the other rows of its batch?"""
+        self._train_calmly()
+        half, outputs = self._count // 2, []
+        for others in (range(1, half), range(half, 2 * half - 1), range(1, half)):
+            batch = self._feed({k: c[np.array([0, *others])] for k, c in self._rows.items()}, False)
+            shapes = [each.shape for each in batch_tensors(batch).values()]  # padding may differ
+            with seeded(0):
+                outputs.append((shapes, logits(self._forward(batch).output, "the loss")[0].clone()))
+        (shapes, first), (other_shapes, other), (_, again) = outputs
+        noise = 1e-4 * float(first.abs().max())
+        comparable = shapes == other_shapes and first.equal(again)
+        return comparable and float((first - other).abs().max()) > noise
 
     def _denominator(self) -> tuple[Trial, Denominator]:
         """Runs the rows together, and in parts so unequal that a wrong weight cannot pass."""
@@ -155,6 +176,10 @@ def _fill_zeros(model: nn.Module) -> None:
                 weights.normal_(0, 0.1)
 
 
+_MIXES_ROWS = (
+    "the model's output for one row depends on the other rows of its batch. With those divided "
+    "among workers or micro-batches, the result differs from one process's"
+)
 _ADVICE = (
     "With a batch's rows divided among workers or micro-batches, the result may differ from one "
     "process's: return (sum, count), or use one worker and no micro_batch_size"

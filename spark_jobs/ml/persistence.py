@@ -100,7 +100,7 @@ class _Reader(MLReader[S]):
 
 
 class _Place:
-    """A stage's folder, as Hadoop sees it. `Folder` knows neither `s3a://` nor `fs.defaultFS`."""
+    """A stage's folder, as Hadoop sees it. `Folder` would pass over `fs.defaultFS`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:
         jvm: Any = spark._jvm

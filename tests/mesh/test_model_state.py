@@ -13,6 +13,7 @@ from torch import nn
 from ps import SettingsError
 from ps.model.digests import digest_tensors
 from ps.model.modes import kept_in_eval
+from ps.modules import build_model
 from ps.plan import placement
 from tests.support import awkward
 from tests.support.faults import Saboteur, kill
@@ -149,6 +150,24 @@ def test_local_steps_keep_what_the_model_writes_to_its_weights(caplog):
     fitted = train(model, classes(), 1, mesh=mesh, **job)
     assert_close(fitted.model, plain(model, classes(), 1, **job))
     assert not caplog.text
+
+
+def test_a_hook_that_reaches_for_the_users_own_model_is_named(caplog):
+    model = mlp()
+    model[0].register_forward_hook(lambda layer, inputs, output: output * layer.bias)
+    build_model(model, 0)
+    assert not caplog.text
+    model[0].register_forward_hook(lambda layer, inputs, output: setattr(model, "hidden", output))
+    build_model(model, 0)
+    assert "a hook on 0 refers to your own model" in caplog.text
+
+
+def test_a_model_function_gets_every_generator_seeded():
+    def model():
+        return nn.Embedding.from_pretrained(torch.tensor([[np.random.rand(), random.random()]]))
+
+    weights = [build_model(model, seed).weight.tolist() for seed in (1, 1, 2)]
+    assert weights[0] == weights[1] != weights[2]
 
 
 def test_which_parts_stay_in_eval():

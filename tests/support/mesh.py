@@ -105,7 +105,7 @@ def train(
     )
     launcher = launcher or ProcessLauncher(rows, workers)
     validates = rows.validation is not None
-    with open_run(run_dir, recipe.identity()) as run:
+    with open_run(run_dir, recipe.identity(), recipe.mesh.heartbeat_timeout) as run:
         listener = Listener(on_record)
         return fit(recipe, launcher, run, listener, validates=validates, resume=resume, pace=pace)
 

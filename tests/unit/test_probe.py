@@ -331,3 +331,17 @@ def test_a_model_that_ends_in_an_activation(ending, loss, outputs, warned):
     found = Job(linear(finish=ending), loss, X, Y).found
     assert found.meaning.outputs == outputs
     assert [type(ending).__name__ in notice for notice in found.notices] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("finish", "mixes"),
+    [
+        (lambda scores: scores - scores.mean(0), True),
+        (lambda scores: scores + torch.randn_like(scores), False),
+        (lambda scores: scores - scores.mean(1, keepdim=True), False),
+    ],
+)
+def test_a_model_that_mixes_rows_gets_a_notice(finish, mixes):
+    rows = {"features": X.numpy(), "label": Y.numpy()}
+    found = probe(linear(finish=finish), Objective("cross_entropy"), Feed(), rows, Purpose())
+    assert ("depends on the other rows" in (found.if_split or "")) == mixes

@@ -18,6 +18,8 @@ from ps.passes.watch import Call, CallWatch, is_part_of
 ROWS = Count()
 _TARGET_WORDS = ("label", "target", "_positions")  # a language model's labels may equal its ids
 _PADDING = (IGNORED, -1, 0)  # what usually marks a position as unused, in labels and in masks
+_TOLERANCE = 2e-5
+_ROUNDING = 5e-7  # a misfit that float32 alone explains
 _NOISE = 0.1  # a sum that draws random numbers is still this near the sum of its parts
 
 
@@ -49,45 +51,51 @@ class Denominator(NamedTuple):
         return "a sum" if self.summed else f"a mean over {over}"
 
 
-def find_denominator(whole: Trial, parts: Sequence[Trial]) -> Denominator:
+def find_denominator(whole: Trial, parts: Sequence[Trial], is_random: bool) -> Denominator:
+    """`whole` ran on the rows of all `parts`. If the runs were random, nothing can be tested."""
     if not whole.is_one_number:  # it has said what it is a mean over
         sizes = [float(p.loss[1] if isinstance(p.loss, tuple) else p.batch.rows) for p in parts]
-        return Denominator(known=_adds_up(whole.mean, [part.mean for part in parts], sizes))
+        return Denominator(known=is_random or _misfit(whole, parts, sizes) <= _TOLERANCE)
     terms = _class_means(whole)
     matched = [match_targets(term, whole) for term in terms]
     named = list(dict.fromkeys(count for count in matched if count))
 
-    def fits(count: Count) -> bool:
+    def misfit(count: Count) -> float:
         weights = [count.of(part.batch, part.output) for part in parts]
-        return _adds_up(whole.loss, [part.loss for part in parts], weights)
+        return math.inf if is_random else _misfit(whole, parts, weights)
 
     def over(counts: Sequence[Count], known: bool = True) -> Denominator:
         pairs = tuple((count, count.of(whole.batch, whole.output) or 1.0) for count in counts)
         return Denominator(pairs, known=known)
 
-    if named and fits(named[0]):
+    if named and misfit(named[0]) <= _TOLERANCE:
         only_terms = all(matched) and _is_made_of_terms([whole, *parts])
         return over(named if only_terms else [*named, ROWS])
-    if fits(ROWS):  # but other rows may hold what these did not: an ignored label, another class
+    # An untrained model gives all rows much the same loss, so the rows may nearly fit by chance.
+    by_rows = misfit(ROWS)
+    least = min(_TOLERANCE, by_rows / 4)
+    found = [count for count in _candidates(whole) if misfit(count) <= least]
+    if found and by_rows > _ROUNDING:
+        return over(sorted(found, key=misfit))
+    if by_rows <= _TOLERANCE:  # but other rows may hold an ignored label, or another class
         plain = [term for term in terms if _weights(term) is None and _ignored(term) == IGNORED]
         return Denominator(known=len(plain) == len(terms))
-    gap = abs(float(whole.loss) - sum(float(part.loss) for part in parts))
-    if gap <= _tolerance(whole.loss) * abs(float(whole.loss)):
+    gap, size = abs(float(whole.loss - sum(part.loss for part in parts))), abs(float(whole.loss))
+    if gap <= _TOLERANCE * size and not is_random:
         return Denominator(summed=True)
-    if found := [count for count in _candidates(whole) if fits(count)]:
-        return over(found)
-    if not terms and gap < _NOISE * abs(float(whole.loss)):
+    if gap < _NOISE * size and not terms:
         return Denominator(summed=True, known=False)
     return over(named[:1], known=False)
 
 
-def _adds_up(whole: Tensor, parts: Sequence[Tensor], weights: Sequence[float]) -> bool:
-    """Is `whole` the weighted mean of `parts`?"""
-    counted = [(float(part), weight) for part, weight in zip(parts, weights, strict=True) if weight]
+def _misfit(whole: Trial, parts: Sequence[Trial], weights: Sequence[float]) -> float:
+    """How far the weighted mean of the parts' losses is from the whole's, relative to them."""
+    counted = [(float(p.mean), weight) for p, weight in zip(parts, weights, strict=True) if weight]
     if not counted:
-        return not math.isfinite(whole)
-    mean = sum(part * weight for part, weight in counted) / sum(weights)
-    return abs(mean - float(whole)) <= _tolerance(whole) * max(abs(part) for part, _ in counted)
+        return math.inf if math.isfinite(whole.mean) else 0.0
+    mean = sum(loss * weight for loss, weight in counted) / sum(weights)
+    error = abs(mean - float(whole.mean)) / (max(abs(loss) for loss, _ in counted) or 1)
+    return math.inf if math.isnan(error) else error
 
 
 def match_targets(term: Call, trial: Trial) -> Count | None:
@@ -157,9 +165,9 @@ def _is_made_of_terms(trials: Sequence[Trial]) -> bool:
     losses = torch.tensor([float(trial.loss) for trial in trials])
     sums = torch.tensor([float(sum(t.result or 0 for t in _class_means(one))) for one in trials])
     finite = losses.isfinite() & sums.isfinite()
-    losses, sums, tolerance = losses[finite], sums[finite], _tolerance(trials[0].loss)
+    losses, sums = losses[finite], sums[finite]
     guesses = sums * losses[:1] / sums[:1], sums + losses[:1] - sums[:1]
-    return any(torch.allclose(guess, losses, rtol=tolerance) for guess in guesses)
+    return any(torch.allclose(guess, losses, rtol=_TOLERANCE) for guess in guesses)
 
 
 def _ignored(term: Call) -> int:
@@ -169,7 +177,3 @@ def _ignored(term: Call) -> int:
 def _weights(term: Call) -> tuple[float, ...] | None:
     weights = term.options.get("weight")
     return None if weights is None else tuple(weights.tolist())
-
-
-def _tolerance(loss: Tensor) -> float:
-    return max(2e-5, 2 * torch.finfo(loss.dtype).eps)

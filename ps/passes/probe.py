@@ -15,7 +15,7 @@ from ps.passes.columns import Columns, count_rows
 from ps.passes.denominators import Denominator, Trial, find_denominator, unseen_mark
 from ps.passes.evidence import Findings, Purpose, interpret, is_same
 from ps.passes.feed import Batch, Feed
-from ps.passes.forward import Forward, Outcome
+from ps.passes.forward import Forward, Outcome, float_type
 from ps.passes.losses import Objective
 from ps.passes.meaning import batch_tensors, logits
 from ps.passes.watch import CallWatch
@@ -56,7 +56,8 @@ class _Prober:
     def __init__(
         self, model: nn.Module, objective: Objective, feed: Feed, rows: Columns, purpose: Purpose
     ) -> None:
-        self._model = model
+        halved = float_type(model) in (torch.bfloat16, torch.float16)  # too coarse to compare
+        self._model = model.float() if halved else model
         self._forward = Forward(model, torch.device("cpu"))
         self._objective = objective
         self._feed = feed
@@ -96,11 +97,11 @@ class _Prober:
         if self._count == 1:
             raise ValueError("only one of the first rows is valid")
         self._train_calmly()
-        whole, found = self._denominator()
-        if not found.known and not is_same(whole.mean, self._denominator()[0].mean):
+        whole, found, is_random = self._denominator()
+        if is_random:
             self._model.eval()
             with suppress(Exception):  # it may have a loss only in training
-                other, calm = self._denominator()
+                other, calm, _ = self._denominator()
                 found = calm if other.is_one_number == whole.is_one_number else found
         meaning = replace(self.found.meaning, counts=found.counts, summed=found.summed)
         for first, _ in found.counts[:1]:  # the metrics leave out what the loss does
@@ -133,10 +134,15 @@ class _Prober:
         comparable = shapes == other_shapes and first.equal(again)
         return comparable and float((first - other).abs().max()) > noise
 
-    def _denominator(self) -> tuple[Trial, Denominator]:
-        """Runs the rows together, and in parts so unequal that a wrong weight cannot pass."""
-        count = self._count
-        whole = self._rerun(0, count, None)
+    def _denominator(self) -> tuple[Trial, Denominator, bool]:
+        """Runs the rows together, and in parts so unequal that a wrong weight cannot pass.
+
+        It also says whether the passes drew random numbers, with which any weight may pass.
+        """
+        count, batch = self._count, self._batch(0, self._count)
+        state = torch.get_rng_state()
+        whole = self._watched(batch)
+        is_random = not state.equal(torch.get_rng_state())
         mark = unseen_mark(whole)
         try:
             whole = self._rerun(0, count, mark) if mark else whole
@@ -144,7 +150,7 @@ class _Prober:
             mark = None
         bounds = (0, 2, count // 2, count) if count >= 8 else (0, count // 2, count)
         parts = [self._rerun(start, stop, mark) for start, stop in pairwise(bounds)]
-        return whole, find_denominator(whole, parts)
+        return whole, find_denominator(whole, parts, is_random), is_random
 
     def _rerun(self, start: int, stop: int, mark: tuple[str, int] | None) -> Trial:
         """`mark` is a value to put in the first row of one of the batch's tensors."""
@@ -152,6 +158,9 @@ class _Prober:
         if mark and not start:
             targets = batch_tensors(batch)[mark[0]]
             targets[(0, *[-1] * (targets.dim() - 1))] = mark[1]
+        return self._watched(batch)
+
+    def _watched(self, batch: Batch) -> Trial:
         with CallWatch() as watch:
             outcome = self._forward(batch)
         return self._trial(outcome, watch)

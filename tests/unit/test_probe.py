@@ -14,6 +14,7 @@ from ps.passes.evidence import Purpose
 from ps.passes.feed import Batch, Feed, map_tensors
 from ps.passes.forward import Forward
 from ps.passes.losses import Objective
+from ps.passes.meaning import Count
 from ps.passes.metrics import Scores, name_metrics, needs_classes
 from ps.passes.probe import probe
 
@@ -209,6 +210,18 @@ def test_dropout_and_batch_statistics_are_no_cause_for_a_notice():
     for model in Net(layers, nn.Identity()), Dropping(layers, None):
         found = Job(model, lambda o, y: F.cross_entropy(o, y, reduction="sum"), X, Y).found
         assert found.meaning.summed and found.if_split is None
+
+
+@pytest.mark.parametrize("loss", [by_hand, lambda o, y: flat(o, y, ignore_index=0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_losses_that_are_nearly_equal_still_show_their_count(loss, dtype):
+    class Faint(Net):
+        def forward(self, x):
+            return F.dropout(self.layer(x), 0.1, self.training) / 1000
+
+    ids, labels = tokens(padding=0)
+    found = Job(Faint(nn.Embedding(CLASSES, CLASSES), None).to(dtype), loss, ids, labels).found
+    assert found.meaning.counts[0][0] == Count("label", 0) and found.if_split is None
 
 
 def test_a_loss_that_numbers_the_classes_itself():

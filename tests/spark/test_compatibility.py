@@ -110,7 +110,13 @@ def points(spark):
 
 def solver_job(run_dir, epochs):
     settings = {"solver": "newton", "epochs": epochs, "run_dir": str(run_dir)}
-    return SolverJob({"data": {"features": ["a", "b"]}, "train": settings, "mesh": {"workers": 2}})
+    return SolverJob(
+        {
+            "data": {"train": "unread", "features": ["a", "b"]},
+            "train": settings,
+            "mesh": {"workers": 2},
+        }
+    )
 
 
 def pipeline():

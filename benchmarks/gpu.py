@@ -6,7 +6,9 @@ gloo, as NCCL refuses that.
 """
 
 import math
+import sys
 import time
+import traceback
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -87,7 +89,9 @@ class OutOfTime(Exception):
     pass
 
 
-def compare_sides(work: Workload, with_ddp: bool, rounds: int, deadline: float) -> None:
+def compare_sides(work: Workload, with_ddp: bool, rounds: int, deadline: float) -> bool:
+    """Returns whether no side failed. One that does leaves the other comparisons to run."""
+
     def rate(side: Side, work: Workload) -> Measured:
         def is_late() -> bool:
             return time.monotonic() > deadline
@@ -98,6 +102,7 @@ def compare_sides(work: Workload, with_ddp: bool, rounds: int, deadline: float) 
 
     pair = replace(work, workers=2, steps=max(2, work.steps // 4))  # its steps take far longer
     groups = {"1 worker": (work, "a plain loop", alone), "2 workers": (pair, "DDP", ddp)}
+    succeeded = True
     for workers, (each, name, peer) in groups.items():
         title = f"{work.model.__name__}{', compiled' * work.compiled}, {workers}"
         sides = {"psmesh": partial(rate, Side({}), each), name: partial(rate, Side(peer), each)}
@@ -107,6 +112,10 @@ def compare_sides(work: Workload, with_ddp: bool, rounds: int, deadline: float) 
             compare(title, "steps/s", sides, rounds)
         except OutOfTime:
             print("  not measured: --seconds ran out")
+        except Exception:
+            traceback.print_exc()
+            succeeded = False
+    return succeeded
 
 
 def main() -> None:
@@ -122,11 +131,13 @@ def main() -> None:
     deadline = time.monotonic() + options.seconds
     if options.device == "cuda":
         print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_properties(0).name}")
+    succeeded = True
     for compiled, name in product(options.compile, options.models):
         model, width, rows = MODELS[name]
         work = Workload(model, options.steps, 2, 1, options.rows or rows, width=width)
         work = replace(work, device=options.device, precision="bf16", compiled=compiled == "yes")
-        compare_sides(work, options.peers == "all", options.rounds, deadline)
+        succeeded &= compare_sides(work, options.peers == "all", options.rounds, deadline)
+    sys.exit(not succeeded)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ class CudaSideStream(SideStream):
             return tensor, None
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         copy.copy_(tensor, non_blocking=True)
-        return copy, self._stream.record_event()
+        copied = torch.cuda.Event(blocking=True)  # whoever waits for it sleeps, and does not spin
+        copied.record(self._stream)
+        return copy, copied
 
     def take_device(self) -> None:
         torch.cuda.set_device(self._device)

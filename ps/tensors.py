@@ -25,7 +25,9 @@ def raw(tensor: Tensor) -> Payload:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy to a GPU goes through pinned memory, so that the host does not wait for it."""
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        if not tensor.is_pinned():  # `pin_memory` fails on a tensor that is expanded
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return tensor.to(device, non_blocking=True)
     return tensor.to(device)
 
 

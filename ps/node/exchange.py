@@ -1,5 +1,6 @@
 """Carries out the server's decisions, and holds published weights until the worker takes them."""
 
+import math
 import sys
 import threading
 import time
@@ -65,6 +66,7 @@ class Exchange:
         self._pulled: dict[int, int] = {}  # versions
         self._bytes_sent = 0
         self._serving = self._idle = 0.0  # seconds
+        self._computed_at = 0.0  # a GPU is at work, and not idle, until its pushes reach the host
         self._fetcher = Fetcher(store, rank, peers, self._wait)
         self.fetch = self._fetcher.fetch
         self.clock = self.skipped = -1
@@ -131,9 +133,10 @@ class Exchange:
         return self._streams.unsent(shard)
 
     def _wait(self, ready: Callable[[], object]) -> None:
-        began = time.perf_counter() - self._serving
+        began, served = time.perf_counter(), self._serving
         self._monitor.wait(ready, self._generation)
-        self._idle += max(0.0, time.perf_counter() - self._serving - began)
+        waited = time.perf_counter() - max(began, self._computed_at)
+        self._idle += max(0.0, waited - (self._serving - served))
 
     def _decode(self, message: Push | Norm | Publish, payload: Payload) -> Values | None:
         if isinstance(message, Norm) or not len(payload):
@@ -186,11 +189,15 @@ class Exchange:
             copied = None
             if isinstance(values, Tensor):
                 values, copied = self._side.to_host(values)
+            if copied is not None and isinstance(message, Push):
+                self._computed_at = math.inf
             self._sender.send(partial(self._write, to, message, values), copied)
 
     def _write(
         self, to: Sequence[int], message: Push | Norm | Publish, values: Values | None
     ) -> None:
+        if isinstance(message, Push) and self._side.concurrent:
+            self._computed_at = time.perf_counter()
         payload: Payload = b""
         if values is not None:
             payload = raw(values) if isinstance(values, Tensor) else pack_rows(values)

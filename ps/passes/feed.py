@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ps.errors import SettingsError
 from ps.passes.columns import Column, Columns, Ragged, count_rows, role_of
@@ -62,6 +63,9 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Through dicts, lists and tuples, which keep their types."""
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, PackedSequence):  # its `batch_sizes` must stay as they are, on the CPU
+        data, _, *orders = value
+        return PackedSequence(function(data), value.batch_sizes, *map_tensors(function, orders))
     if isinstance(value, dict):
         items = {key: map_tensors(function, item) for key, item in value.items()}
         return items if type(value) is dict else _refilled(value, items)

@@ -250,7 +250,8 @@ class Worker:
                 loss = None
                 continue
             self._check_graph(mean)
-            self._unread.append(_Loss(mean.detach(), weight, batches.epoch, step))
+            # A copy, since the next pass of a CUDA graph would overwrite the loss itself.
+            self._unread.append(_Loss(mean.detach().clone(), weight, batches.epoch, step))
             if mean.is_cpu:  # on a GPU that would be a wait, and is left to the leg's end
                 self._read_losses()
             if total:  # keep the gradients so far a share of the mean over all rows so far

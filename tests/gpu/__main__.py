@@ -19,11 +19,15 @@ SECONDS = 450
 NEEDED = "cloudpickle msgspec numba numpy psutil pyarrow pytest safetensors torch".split()  # noqa: SIM905
 
 
-def python(*arguments, path):
+def python(*arguments, path, seconds=None):
+    """Returns whether it succeeded. Its nodes end by themselves if it is killed."""
     paths = os.pathsep.join(filter(None, [str(path), str(ROOT), os.environ.get("PYTHONPATH")]))
     command, environment = [sys.executable, *arguments], os.environ | {"PYTHONPATH": paths}
-    if status := subprocess.call(command, cwd=ROOT, env=environment):
-        sys.exit(status)
+    try:
+        return not subprocess.call(command, cwd=ROOT, env=environment, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        print(f"stopped after {seconds:.0f} s", file=sys.stderr)
+        return False
 
 
 def unpack_missing(folder):
@@ -41,20 +45,23 @@ def on_real_gpu(options):
     with tempfile.TemporaryDirectory() as packages:
         unpack_missing(packages)
         check = "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-        python("-c", check, path=packages)
+        if not python("-c", check, path=packages):
+            return False
         tests = ["tests/gpu/test_training.py", "tests/unit/test_codecs.py"]
-        python("-m", "pytest", *tests, "-m", "cuda", *options, path=packages)
+        pytest = "-m", "pytest", *tests, "-m", "cuda", *options
+        passed = python(*pytest, path=packages, seconds=0.6 * SECONDS)
         left = SECONDS - (time.monotonic() - began)
-        python("-m", "benchmarks.gpu", f"--seconds={left:.0f}", path=packages)
+        benchmark = "-m", "benchmarks.gpu", f"--seconds={left:.0f}"
+        return python(*benchmark, path=packages, seconds=left + 20) and passed
 
 
 def on_simulated_gpu(options):
     device = ROOT / "tests/gpu/simulated"
-    python("-c", "import torch", path=device)  # which compiles it
+    compiled = python("-c", "import torch", path=device)
     tests = ["tests/gpu", "tests/unit/test_codecs.py"]
-    python("-m", "pytest", *tests, "-m", "cuda", *options, path=device)
+    return compiled and python("-m", "pytest", *tests, "-m", "cuda", *options, path=device)
 
 
 if __name__ == "__main__":
     given = [argument for argument in sys.argv[1:] if argument != "--simulated"]
-    (on_simulated_gpu if "--simulated" in sys.argv else on_real_gpu)(given)
+    sys.exit(not (on_simulated_gpu if "--simulated" in sys.argv else on_real_gpu)(given))

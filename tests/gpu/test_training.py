@@ -81,6 +81,22 @@ class Recurrent(nn.Module):
         return self.head(self.cell(x.view(-1, 3, 4))[0][:, -1])
 
 
+class Packed(Recurrent):
+    def forward(self, steps, places):
+        return self.head(self.cell(steps)[1][0][0]) + places
+
+
+def test_collate_may_give_packed_sequences_and_expanded_tensors():
+    def collate(columns, training):
+        steps = list(columns["x"].view(-1, 3, 4))
+        packed = nn.utils.rnn.pack_sequence(steps, enforce_sorted=False)
+        return {"steps": packed, "places": torch.arange(3).expand(len(steps), 3)}
+
+    model, job = Packed(), {"optimizer": sgd, "feed": Feed(collate, {"features": "x"})}
+    fitted = train(model, ROWS, launcher=OnGpus(ROWS, 2), **job)
+    assert_close(fitted.model, train(model, ROWS, **job).model, tolerance=1e-3)
+
+
 def test_an_lstm_matches_plain_pytorch():
     model = Recurrent()
     expected = plain(model, ROWS, optimizer=sgd)
@@ -151,7 +167,7 @@ def test_a_survivor_holds_no_more_memory_after_a_recovery(tmp_path, mesh):
     fitted = on_gpu(model, optimizer=adam, epochs=3, pace=EAGER, mesh=mesh)
     assert len(saboteur.struck()) == 1 == recoveries(fitted)
     survivor = max(probe.readings(), key=len)
-    assert min(survivor[-4:]) < 1.1 * max(survivor[3:8])
+    assert min(survivor[-4:]) - max(survivor[3:8]) < 100_000  # a third of the weights
 
 
 def test_a_node_on_the_cpu_does_not_start_cuda(tmp_path):

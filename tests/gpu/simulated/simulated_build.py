@@ -15,7 +15,11 @@ CACHE = HERE.parents[2] / "build" / "simulated-gpu"
 def library_path():
     torch = Path(PathFinder.find_spec("torch").origin).parent
     if (torch / "lib/libtorch_cuda.so").exists():
-        sys.exit("the simulated GPU needs torch's CPU build: see docs/gpus.md")
+        sys.exit(
+            f"the simulated GPU needs torch's CPU build: {sys.executable} -m pip install "
+            "--force-reinstall --no-deps --constraint constraints.txt torch "
+            "--index-url https://download.pytorch.org/whl/cpu"
+        )
     sources = [torch / "version.py", *sorted(HERE.glob("*.h")), HERE / "device.cpp"]
     digest = hashlib.sha256(b"".join([bytes(torch), *map(Path.read_bytes, sources)]))
     library = CACHE / f"{digest.hexdigest()[:16]}.so"

@@ -26,8 +26,11 @@ class Saboteur(nn.Module):
         self.victims = victims
         self.delay = delay
         self.passes = {True: 0, False: 0}
+        self._driver = os.getpid()
 
     def forward(self, x):
+        if os.getpid() == self._driver:  # which tries the model on a few rows
+            return x
         self.passes[self.training] += 1
         count = self.passes[self.training] * (1 if self.training else -1)
         if count == 1:

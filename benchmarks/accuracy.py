@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.nets import NETS, SMALL_MLP
 from examples import fashion_mnist
-from ps.modules import build_model
+from ps.model.copies import build_model
 from tests.support.mesh import Rows, train
 
 SCHEMES = {

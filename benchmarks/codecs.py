@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.compare import arguments, compare
 from ps import Mesh
-from ps.codecs.streams import make_codec
+from ps.codecs.feedback import make_codec
 from ps.mesh import CODECS
 
 COUNT = 5_824_522  # the parameters of the MLP 784-2048-2048-10

@@ -14,9 +14,9 @@ from benchmarks.peers import all_reduce, ddp, run_peer
 from benchmarks.workload import Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
-from ps.passes.losses import Objective
 from ps.plan.placement import make_plan
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
+from ps.step.losses import Objective
 
 
 class Stalling(torch.nn.Linear):
@@ -51,7 +51,7 @@ def topologies(rounds: int) -> None:
 
 
 def planning(rounds: int) -> None:
-    layout = Recipe(model=LARGE_MLP(), objective=Objective("mse")).layout
+    layout = TrainSpec(model=LARGE_MLP(), objective=Objective("mse")).layout
     for topology in ("sharded", "tree"):
         for workers in (512, 1024, 2048):
             hosts, began = [f"host-{rank // 4}" for rank in range(workers)], time.perf_counter()

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from benchmarks.workload import Measured, Reading, Workload
 from ps import Mesh
+from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Pace
+from ps.data.spool import Chunk
 from ps.fit import fit
-from ps.passes.losses import Objective
-from ps.processes import ProcessLauncher
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
 from ps.state.run import open_run
-from ps.worker.spool import Chunk
+from ps.step.losses import Objective
 from tests.support.hosts import Host, HostLauncher
 
 NO_SAVES = Pace(share=0, credit=-1)
@@ -50,7 +50,7 @@ class Stopwatch:
 def run_psmesh(
     work: Workload, pace: Pace = NO_SAVES, enough: Callable[[], bool] = bool, **settings: object
 ) -> Stopwatch:
-    recipe = Recipe(
+    spec = TrainSpec(
         model=work.build(),
         objective=Objective("cross_entropy"),
         optimizer=work.optimizer,
@@ -65,11 +65,11 @@ def run_psmesh(
         yield Chunk(work.rows(rank))
 
     def run(launcher: ProcessLauncher) -> None:
-        with tempfile.TemporaryDirectory() as folder, open_run(folder, recipe.identity()) as run:
-            fit(recipe, launcher, run, watch, validates=False, pace=pace)
+        with tempfile.TemporaryDirectory() as folder, open_run(folder, spec.identity()) as run:
+            fit(spec, launcher, run, watch, validates=False, pace=pace)
 
-    star = recipe.mesh.topology == "star"  # then the driver needs a link like any other
-    with work.hosts(work.workers + (recipe.mesh.servers or star)) as hosts, suppress(Enough):
+    star = spec.mesh.topology == "star"  # then the driver needs a link like any other
+    with work.hosts(work.workers + (spec.mesh.servers or star)) as hosts, suppress(Enough):
         watch = Stopwatch(work.epochs, hosts[1:], enough)
         if hosts:
             driver = hosts[-1 if star else 0]

@@ -19,7 +19,7 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 
 from benchmarks.workload import Measured, Reading, Workload
 from ps.node.memory import keep_freed_memory
-from ps.passes.forward import PRECISIONS
+from ps.step.forward import PRECISIONS
 
 Step = Callable[[torch.Tensor, torch.Tensor], object]
 Optimizer = torch.optim.Optimizer

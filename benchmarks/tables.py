@@ -129,7 +129,7 @@ def _large_table(frame, rows: int, workers: int, replicas: int) -> str:
         )
         trainer.fit(frame)
         load(f"{folder}/model").predict(frame).agg(F.sum("prediction")).collect()
-    planned = describe_plan(trainer._recipe, 1)["nodes"][0]["memory_bytes"] / 1e6
+    planned = describe_plan(trainer._spec, 1)["nodes"][0]["memory_bytes"] / 1e6
     return (
         f"  table {rows * WIDTH * 4 / 1e6:6,.0f} MB, workers={workers}, replicas={replicas}: "
         f"planned {planned:6,.0f} MB, node {peaks.child:6,.0f} MB, driver {peaks.own:4,.0f} MB, "

@@ -14,7 +14,7 @@ from torch import nn
 from examples import fashion_mnist
 from tests.support.hosts import Host, network
 
-_PRELOADED = ["ps.processes", "ps.codecs.kernels", "benchmarks.peers", "torch._dynamo"]
+_PRELOADED = ["ps.coordinator.processes", "ps.codecs.kernels", "benchmarks.peers", "torch._dynamo"]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One fit, from a recipe to a trained model, on whatever a launcher provides."""
+"""One fit, from a spec to a trained model, on whatever a launcher provides."""
 
 import logging
 import math
@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from ps.coordinator.driver import AlreadyFinished, Driver, Observer
 from ps.coordinator.launcher import Launcher
-from ps.coordinator.world import Course, Pace
+from ps.coordinator.world import Pace, Schedule
 from ps.errors import SettingsError, StorageError
-from ps.mapping import spill
 from ps.model import notices
 from ps.model.modes import start_training
 from ps.model.untrained import write_untrained
 from ps.optim.optimizers import Optimizers
-from ps.passes.metrics import higher_is_better
 from ps.plan.model import Table
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
 from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
-from ps.stopping import EarlyStopping, Stopper
+from ps.state.stopping import EarlyStopping, Stopper
+from ps.step.metrics import higher_is_better
 from ps.tables.layers import put_tables
-from ps.tensors import dtype_of
+from ps.tensors.convert import dtype_of
+from ps.tensors.files import spill
 
 log = logging.getLogger("psmesh")
 
@@ -38,7 +38,7 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    recipe: Recipe,
+    spec: TrainSpec,
     launcher: Launcher,
     run: Run,
     observer: Observer,
@@ -47,58 +47,58 @@ def fit(
     resume: str = "auto",
     pace: Pace = Pace(),  # noqa: B008
 ) -> Fitted:
-    plateau, stopper = _plateau_entry(recipe, validates), _stopper(recipe, validates)
-    recipe = recipe.copy()
-    start_training(recipe.model, recipe.in_eval)
+    plateau, stopper = _plateau_entry(spec, validates), _stopper(spec, validates)
+    spec = spec.copy()
+    start_training(spec.model, spec.in_eval)
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
-        _check_length(resumed.progress, recipe, run)
+        _check_length(resumed.progress, spec, run)
         # A script may build its model without a seed, so what is not trained is stored too.
-        recipe.load_fixed(stored.fixed)
+        spec.load_fixed(stored.fixed)
         del stored
         if stopper:
             _check_best(stopper, resumed.progress, run)
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
-    if recipe.layout.single_owner and workers > 1 and not recipe.solver:
+    if spec.layout.single_owner and workers > 1 and not spec.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
-    _tell(notices.of_batch_norm(recipe.model, workers, recipe.splits_shares(workers)))
-    if recipe.has_eval_weights and validates:
+    _tell(notices.of_batch_norm(spec.model, workers, spec.splits_shares(workers)))
+    if spec.has_eval_weights and validates:
         log.warning(
             "validation scores the optimizer's training weights, but the result has those of its "
             "eval mode: use `evaluate` for the result's scores"
         )
-    course = Course(
-        mesh=recipe.mesh,
+    schedule = Schedule(
+        mesh=spec.mesh,
         workers=workers,
-        layout=recipe.layout,
-        batch_size=recipe.batch_size,
-        epochs=recipe.epochs,
+        layout=spec.layout,
+        batch_size=spec.batch_size,
+        epochs=spec.epochs,
         validates=validates,
         plateau=plateau,
         pace=pace,
-        max_steps=recipe.max_steps,
-        validate_every=recipe.validate_every,
+        max_steps=spec.max_steps,
+        validate_every=spec.validate_every,
         stopper=stopper,
     )
     try:
-        Driver(recipe, course, run, launcher, observer, resumed).drive()
+        Driver(spec, schedule, run, launcher, observer, resumed).drive()
     except AlreadyFinished:
         log.warning(
             "%s holds this run, finished, so nothing is trained. Raise epochs, or whichever limit "
             "ended it, to continue it, or set resume='never' to start again",
             run.folder,
         )
-    return _gather(recipe, course, run)
+    return _gather(spec, schedule, run)
 
 
-def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
+def _gather(spec: TrainSpec, schedule: Schedule, run: Run) -> Fitted:
     stored = run.latest()
-    if stored is None or not course.is_over(end := stored.manifest.progress):
+    if stored is None or not schedule.is_over(end := stored.manifest.progress):
         raise StorageError(f"the last checkpoint cannot be read back from {run.folder}")
-    if course.stopper and end.best not in (0, len(end.history)):
+    if schedule.stopper and end.best not in (0, len(end.history)):
         del stored
-        stored = _best(course.stopper, end, run)
+        stored = _best(schedule.stopper, end, run)
         if stored is None:
             raise StorageError(f"the best checkpoint cannot be read back from {run.folder}")
         if (found := stored.manifest.progress.history) and len(found) != end.best:
@@ -110,10 +110,10 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
             )
             last = {**end.history[-1], "best_step": found[-1]["step"]}
             end = replace(end, history=(*end.history[:-1], last), best=0)
-    if course.stopper and (verdict := course.stopper.verdict(end)):
+    if schedule.stopper and (verdict := schedule.stopper.verdict(end)):
         log.warning("%s", verdict)
-    model = _assemble(recipe, stored.state)
-    tables = enumerate(recipe.layout.tables)
+    model = _assemble(spec, stored.state)
+    tables = enumerate(spec.layout.tables)
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     history = list(end.history)
     run.history.replace(history)
@@ -121,9 +121,9 @@ def _gather(recipe: Recipe, course: Course, run: Run) -> Fitted:
     return Fitted(model, history, shapes)
 
 
-def _assemble(recipe: Recipe, state: State) -> nn.Module:
+def _assemble(spec: TrainSpec, state: State) -> nn.Module:
     """The model in `eval()`, but for its tables, checked against the one that the workers had."""
-    model = recipe.model
+    model = spec.model
     for name, weights in state.weights.items():
         parameter = model.get_parameter(name)
         parameter.data = torch.empty_like(parameter.data).copy_(weights)
@@ -132,8 +132,8 @@ def _assemble(recipe: Recipe, state: State) -> nn.Module:
     changed = {name: d for each in digests[::-1] for name, d in each.get("attributes", {}).items()}
     _tell(notices.of_attributes(model, changed))
     _tell(notices.of_tensors(model.eval(), digests[0].get("tensors", {})))
-    if recipe.has_eval_weights:
-        optimizers = Optimizers(model, recipe.optimizer, None, total_steps=1)
+    if spec.has_eval_weights:
+        optimizers = Optimizers(model, spec.optimizer, None, total_steps=1)
         optimizers.put_groups(state.groups)
         for name, slots in state.slots.items():
             optimizers.put_slots(name, model.get_parameter(name), slots)
@@ -177,27 +177,27 @@ def _join_table(stored: Stored, index: int, table: Table, run: Run) -> Tensor:
     return spill(rows, (table.rows, table.width), dtype_of(table.dtype), run.folder.local_path)
 
 
-def _check_length(progress: Progress, recipe: Recipe, run: Run) -> None:
+def _check_length(progress: Progress, spec: TrainSpec, run: Run) -> None:
     reached = {
         "epochs": progress.epoch - (not progress.step),
         "max_steps": progress.base + progress.step + (not progress.is_closed),
     }
     for name, least in reached.items():
-        if least > (limit := getattr(recipe, name) or least):
+        if least > (limit := getattr(spec, name) or least):
             raise run.refusal(f"a run that has reached {progress}, which is beyond {name}={limit}")
 
 
-def _stopper(recipe: Recipe, validates: bool) -> Stopper | None:
-    if not isinstance(stopper := recipe.stopper, EarlyStopping):
+def _stopper(spec: TrainSpec, validates: bool) -> Stopper | None:
+    if not isinstance(stopper := spec.stopper, EarlyStopping):
         return stopper
     if str(stopper.monitor).startswith("val_") and not validates:
         raise SettingsError(f"EarlyStopping watches {stopper.monitor}, which needs validation")
-    scores = {f"val_{name}": higher_is_better(metric) for name, metric in recipe.metrics.items()}
+    scores = {f"val_{name}": higher_is_better(metric) for name, metric in spec.metrics.items()}
     return stopper.among({"loss": False, "val_loss": False, **scores})
 
 
-def _plateau_entry(recipe: Recipe, validates: bool) -> str | None:
-    score = recipe.plateau
+def _plateau_entry(spec: TrainSpec, validates: bool) -> str | None:
+    score = spec.plateau
     if score not in (None, "loss") and not validates:
         raise SettingsError("a plateau scheduler with mode='max' needs validation")
     return f"val_{score}" if score and validates else score

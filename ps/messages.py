@@ -16,7 +16,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Census(Struct, frozen=True):
+class RowCounts(Struct, frozen=True):
     """What a worker found in its partition."""
 
     rows: int = 0
@@ -26,7 +26,7 @@ class Census(Struct, frozen=True):
     shapes: dict[str, tuple[int, ...]] = {}  # of one row, by column
 
 
-class Tally(Struct, frozen=True):
+class LossSum(Struct, frozen=True):
     """What one worker has trained on since the last record."""
 
     rows: int = 0
@@ -76,13 +76,13 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Payload: the pickled recipe. `path` is where the driver found its modules."""
+    """Payload: the pickled spec. `path` is where the driver found its modules."""
 
     path: tuple[str, ...]
 
 
 class Loaded(Message, frozen=True):
-    census: Census
+    census: RowCounts
     device: str = "cpu"
 
 
@@ -126,7 +126,7 @@ class Mirror(Message, frozen=True):
     wards: tuple[int, ...]  # all the owners whose snapshots you keep
 
 
-class Share(Message, frozen=True):
+class PublishAll(Message, frozen=True):
     """Owners publish their shards as they stand after `step`; workers take them."""
 
     step: int
@@ -187,7 +187,7 @@ class Assigned(Done, frozen=True):
 class Trained(Done, frozen=True):
     """When a record closes, the payload holds the untrained state that has changed."""
 
-    tally: Tally
+    loss_sum: LossSum
     bytes_sent: int
     gauges: dict[str, Gauge] = {}
     busy: dict[str, float] = {}  # a worker's seconds by phase; for the rest of the leg it waited
@@ -267,7 +267,7 @@ class Publish(Message, frozen=True):
     skipped: bool = False  # the step overflowed, and has changed nothing
 
 
-class Part(Message, frozen=True):
+class SnapshotPart(Message, frozen=True):
     """Payload: `owner`'s packed state."""
 
     snapshot: int
@@ -294,7 +294,7 @@ class Copy(Message, frozen=True):
 
 
 class Changes(Message, frozen=True):
-    """Payload: the sender's rows that changed since the snapshot before. Its `Part` follows."""
+    """Payload: the sender's rows that changed since the snapshot before. Its `SnapshotPart` follows."""
 
     snapshot: int
 
@@ -308,8 +308,8 @@ class Excerpt(Message, frozen=True):
 
 AnyMessage = (
     Ping | Peer | Hello | Welcome | Loaded
-    | Assign | Restore | Share | Train | Validate | Observe | Snapshot
+    | Assign | Restore | PublishAll | Train | Validate | Observe | Snapshot
     | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed | Unfit
-    | Push | Norm | Publish | Part
+    | Push | Norm | Publish | SnapshotPart
     | Fill | Mirror | Read | Fetch | Fetched | Copy | Changes | Excerpt
 )  # fmt: skip

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ps.stopping import EarlyStopping
+    from ps.state.stopping import EarlyStopping
     from spark_jobs.ml.estimators import TorchClassifier, TorchRegressor
     from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
     from spark_jobs.result import Result, load

@@ -10,16 +10,16 @@ from pyspark.sql import DataFrame
 from torch import nn
 
 from ps import ClusterError, DataError, Mesh, SettingsError
+from ps.data.feed import Collate
 from ps.errors import describe, revive
-from ps.modules import lazy_names
-from ps.passes.evidence import Findings, Purpose
-from ps.passes.feed import Collate
-from ps.passes.forward import Forward
-from ps.passes.metrics import needs_classes
-from ps.passes.probe import probe, unprobed
-from ps.recipe import Recipe
-from ps.seeding import seeded
+from ps.model.copies import lazy_names
+from ps.spec import TrainSpec
+from ps.step.evidence import Findings, Purpose
+from ps.step.forward import Forward
+from ps.step.metrics import needs_classes
+from ps.step.probe import probe, unprobed
 from ps.tables.layers import put_tables
+from ps.tensors.seeding import seeded
 from spark_jobs.columns.inputs import Inputs, label_kind, make_feed, of_role
 from spark_jobs.columns.sample import Sample, is_one_number, own_classes, take_sample
 from spark_jobs.launch import slots
@@ -51,17 +51,17 @@ def size_lazy_layers(
 
 
 def read_output(
-    recipe: Recipe, frame: DataFrame, inputs: Inputs, collate: Collate | None, skip_invalid: bool
+    spec: TrainSpec, frame: DataFrame, inputs: Inputs, collate: Collate | None, skip_invalid: bool
 ) -> tuple[Findings, Inputs]:
     """What the output means, and the inputs, whose label may now have classes of its own."""
-    objective = recipe.objective
+    objective = spec.objective
     plain = objective.outputs == "values" and objective.is_torch and "label" in inputs
-    packages = {type(layer).__module__.partition(".")[0] for layer in recipe.model.modules()}
-    if (plain and packages <= {"torch", "ps", "ps_models"}) or recipe.solver:
+    packages = {type(layer).__module__.partition(".")[0] for layer in spec.model.modules()}
+    if (plain and packages <= {"torch", "ps", "ps_models"}) or spec.solver:
         return Findings(objective.meaning), inputs
-    await_executor(frame, recipe.mesh)
+    await_executor(frame, spec.mesh)
     sample = take_sample(frame, inputs)
-    found = _try(recipe, sample, inputs, collate)
+    found = _try(spec, sample, inputs, collate)
     count, ignored = found.classes, found.meaning.ignored
     if not count or not is_one_number(inputs.get("label")) or 0 <= ignored < count:
         return found, inputs
@@ -76,7 +76,7 @@ def read_output(
         *(str(label), count, values[0], values[-1], count - 1),
     )
     inputs = inputs | {"label": label}
-    return _try(recipe, take_sample(frame, inputs), inputs, collate), inputs
+    return _try(spec, take_sample(frame, inputs), inputs, collate), inputs
 
 
 def await_executor(frame: DataFrame, mesh: Mesh) -> None:
@@ -91,13 +91,13 @@ def await_executor(frame: DataFrame, mesh: Mesh) -> None:
         time.sleep(0.2)
 
 
-def _try(recipe: Recipe, sample: Sample, inputs: Inputs, collate: Collate | None) -> Findings:
-    objective = recipe.objective
+def _try(spec: TrainSpec, sample: Sample, inputs: Inputs, collate: Collate | None) -> Findings:
+    objective = spec.objective
     if not sample.rows:
         why = "none of the first rows is valid"
         return unprobed(Findings(objective.meaning), objective, "label" in inputs, why)
-    model = copy.deepcopy(recipe.model)  # as `forward` may write to it
-    put_tables(model, recipe.first_rows)
-    purpose = Purpose(needs_classes(recipe.metrics), label_kind(inputs))
-    with seeded(recipe.seed):
+    model = copy.deepcopy(spec.model)  # as `forward` may write to it
+    put_tables(model, spec.first_rows)
+    purpose = Purpose(needs_classes(spec.metrics), label_kind(inputs))
+    with seeded(spec.seed):
         return probe(model, objective, make_feed(inputs, collate), sample.rows, purpose)

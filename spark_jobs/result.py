@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from torch import nn
 
-from ps.passes.feed import Collate
+from ps.data.feed import Collate
 from ps.state.progress import Record
 from ps.state.storage import Folder
 from spark_jobs.columns.select import check_frame

@@ -15,18 +15,18 @@ from pyspark.sql import DataFrame
 from torch import nn
 
 from ps import Mesh, SettingsError, checks
+from ps.data.feed import Collate
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit
-from ps.modules import build_model, copy_but, lazy_names
-from ps.passes.feed import Collate
-from ps.passes.forward import float_type
-from ps.passes.losses import OWN, Objective
-from ps.passes.metrics import name_metrics
-from ps.recipe import Recipe, default_optimizer
+from ps.model.copies import build_model, copy_but, lazy_names
+from ps.spec import TrainSpec, default_optimizer
 from ps.state.checkpoint import Manifest
 from ps.state.progress import Record
 from ps.state.run import Run, check_resume, open_run
-from ps.stopping import EarlyStopping
+from ps.state.stopping import EarlyStopping
+from ps.step.forward import float_type
+from ps.step.losses import OWN, Objective
+from ps.step.metrics import name_metrics
 from ps.tables.layers import find_tables, large_tables
 from spark_jobs import rehearsal
 from spark_jobs.columns import select
@@ -95,8 +95,8 @@ class Trainer:
             OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
         )
         self._model = build_model(model, seed)
-        self._make_recipe = functools.partial(
-            Recipe,
+        self._make_spec = functools.partial(
+            TrainSpec,
             objective=objective,
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,
@@ -114,34 +114,32 @@ class Trainer:
             mesh=Mesh() if mesh is None else mesh,
         )
         if not lazy_names(self._model):  # else the first rows must size it, in `fit`
-            self._recipe = self._make_recipe(model=self._model)
+            self._spec = self._make_spec(model=self._model)
 
     @functools.cached_property
-    def _recipe(self) -> Recipe:
+    def _spec(self) -> TrainSpec:
         raise SettingsError("the model has lazy layers: run one batch through it first")
 
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
         inputs = self._describe(df, validation)
-        recipe, inputs = self._rehearse(df, inputs)
-        rows = select.tagged_rows(df, validation, inputs, recipe.seed)
+        spec, inputs = self._rehearse(df, inputs)
+        rows = select.tagged_rows(df, validation, inputs, spec.seed)
         decoder = Decoder(inputs, self._skip_invalid)
-        launcher = SparkLauncher(rows, decoder, recipe.mesh, recipe.batch_size)
-        identity = recipe.identity()
+        launcher = SparkLauncher(rows, decoder, spec.mesh, spec.batch_size)
+        identity = spec.identity()
         if self._builder and self._builder.arguments:
             identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
         try:
             with (
-                open_run(self._run_dir, identity, recipe.mesh.heartbeat_timeout) as run,
-                Display(recipe.epochs, self._callbacks, bool(recipe.validate_every)) as display,
+                open_run(self._run_dir, identity, spec.mesh.heartbeat_timeout) as run,
+                Display(spec.epochs, self._callbacks, bool(spec.validate_every)) as display,
             ):
                 validates = validation is not None
-                fitted = fit(
-                    recipe, launcher, run, display, validates=validates, resume=self._resume
-                )
+                fitted = fit(spec, launcher, run, display, validates=validates, resume=self._resume)
                 if isinstance(validation, float):
                     _check_held_out(run, validation)
-                trained = self._finish(recipe, fitted, inputs)
+                trained = self._finish(spec, fitted, inputs)
                 if not run.temporary:
                     if not saved.holds(run.folder / "model", trained.history):
                         saved.save(trained, run.folder / "model")
@@ -170,51 +168,51 @@ class Trainer:
         if collated:
             return select.with_ragged(frames, inputs, ("features", "label"), not self._skip_invalid)
         bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
-        if bags or (find_tables(model) if lazy_names(model) else self._recipe.layout.tables):
+        if bags or (find_tables(model) if lazy_names(model) else self._spec.layout.tables):
             return select.with_ragged(frames, inputs, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
-    def _rehearse(self, df: DataFrame, inputs: Inputs) -> tuple[Recipe, Inputs]:
-        """The recipe of one fit, with what trying the model on a few rows has shown."""
+    def _rehearse(self, df: DataFrame, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
+        """The spec of one fit, with what trying the model on a few rows has shown."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
-            settings = self._make_recipe.keywords
+            settings = self._make_spec.keywords
             seed = checks.whole("seed", settings["seed"], 0)
-            if isinstance(settings["mesh"], Mesh):  # else the recipe refuses it
+            if isinstance(settings["mesh"], Mesh):  # else the spec refuses it
                 rehearsal.await_executor(df, settings["mesh"])
             rehearsal.size_lazy_layers(model, df, inputs, self._collate, seed)
-            recipe = self._make_recipe(model=model)
+            spec = self._make_spec(model=model)
         else:
-            recipe = self._recipe
-        found, inputs = rehearsal.read_output(recipe, df, inputs, self._collate, self._skip_invalid)
+            spec = self._spec
+        found, inputs = rehearsal.read_output(spec, df, inputs, self._collate, self._skip_invalid)
         for notice in found.notices:
             log.warning("%s", notice)
-        objective = recipe.objective.meant(found.meaning)
+        objective = spec.objective.meant(found.meaning)
         if found.if_split or len(found.meaning.counts) > 1:
-            context, mesh = df.sparkSession.sparkContext, recipe.mesh
-            workers = choose_workers(context, mesh, recipe.batch_size, None)
-            objective.is_split = workers > 1 or recipe.forward_rows < recipe.batch_size
+            context, mesh = df.sparkSession.sparkContext, spec.mesh
+            workers = choose_workers(context, mesh, spec.batch_size, None)
+            objective.is_split = workers > 1 or spec.forward_rows < spec.batch_size
         if found.if_split and objective.is_split:
             log.warning("%s", found.if_split)
-        recipe = recipe.fed(make_feed(inputs, self._collate))
-        recipe.objective = objective
-        return recipe, inputs
+        spec = spec.fed(make_feed(inputs, self._collate))
+        spec.objective = objective
+        return spec, inputs
 
-    def _finish(self, recipe: Recipe, fitted: Fitted, inputs: Inputs) -> saved.Trained:
+    def _finish(self, spec: TrainSpec, fitted: Fitted, inputs: Inputs) -> saved.Trained:
         usage = saved.Usage(
             inputs={key: replace(each, shape=fitted.shapes[key]) for key, each in inputs.items()},
-            meaning=recipe.objective.meaning,
-            forward_rows=recipe.forward_rows,
+            meaning=spec.objective.meaning,
+            forward_rows=spec.forward_rows,
             skip_invalid=self._skip_invalid,
-            device=recipe.device,
-            seed=recipe.seed,
+            device=spec.device,
+            seed=spec.seed,
             collated=self._collate is not None,
         )
         return saved.Trained(
             model=fitted.model,
             usage=usage,
-            objective=recipe.objective,
-            metrics=recipe.metrics,
+            objective=spec.objective,
+            metrics=spec.metrics,
             builder=self._builder,
             history=fitted.history,
             collate=self._collate,

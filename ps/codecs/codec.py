@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ps.tensors import to_device
+from ps.tensors.convert import to_device
 
 
 class Codec(ABC):

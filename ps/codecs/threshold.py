@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ps.codecs.codec import Codec, kernels
-from ps.tensors import to_device
+from ps.tensors.convert import to_device
 
 _SAMPLED = 48  # how many of a sample are to lie above the threshold
 _STRIDES = (1, 11, 23, 47, 97, 193, 389)  # primes, so that a sample covers every column

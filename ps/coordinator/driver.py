@@ -9,26 +9,26 @@ from functools import partial
 from typing import Protocol
 
 from ps import messages as m
-from ps.coordinator.hub import Hub
+from ps.coordinator.control import ControlServer
+from ps.coordinator.hub import DriverServer
 from ps.coordinator.launcher import Launcher
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
-from ps.coordinator.switchboard import Switchboard
-from ps.coordinator.world import Course, Event, Member, Recalled, Signalled, Tick, Written
+from ps.coordinator.world import Event, Member, Recalled, Schedule, Signalled, Tick, Written
 from ps.errors import Interrupted
 from ps.mesh import ports, server_nodes
 from ps.messages import Payload
 from ps.model import notices
 from ps.model.code import find_edit
+from ps.model.shipping import module_path, pickle_code
 from ps.model.untrained import merge_untrained
 from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
-from ps.passes.metrics import Scores
+from ps.node.versions import check_versions
 from ps.plan.model import Plan
-from ps.recipe import Recipe
-from ps.shipping import module_path, pickle_code
+from ps.spec import TrainSpec
 from ps.state.checkpoint import Manifest
 from ps.state.journal import Journal
 from ps.state.packing import pack, unpack
@@ -36,8 +36,8 @@ from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run
 from ps.state.writer import CheckpointWriter
+from ps.step.metrics import Scores
 from ps.tables.blocks import deal, first_blocks
-from ps.versions import check_versions
 
 log = logging.getLogger("psmesh")
 
@@ -55,38 +55,38 @@ class Driver:
 
     def __init__(
         self,
-        recipe: Recipe,
-        course: Course,
+        spec: TrainSpec,
+        schedule: Schedule,
         run: Run,
         launcher: Launcher,
         observer: Observer,
         stored: Manifest | None,
     ) -> None:
-        self._recipe = recipe
-        self._course = course
+        self._spec = spec
+        self._schedule = schedule
         self._run = run
         self._launcher = launcher
         self._observer = observer
         self._resumed = stored  # until its rows have been compared with ours
-        self._pickled = pickle_code(recipe)
+        self._pickled = pickle_code(spec)
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         post = self._events.put
         self._writer = CheckpointWriter(
             run,
-            pack(recipe.fixed()),
+            pack(spec.fixed()),
             lambda rank, order: self.send(self._members[rank], order),
             lambda number: post(Written(number, self.now())),
             post,
         )
         self._members: dict[int, Member] = {}
         self._journal = Journal(run.folder)
-        self._hub = Hub(post)
+        self._hub = DriverServer(post)
         self._hub_rank: int | None = None
         self._told_of_merge = False
-        self._switchboard = Switchboard(post, self._writer.add)
+        self._control = ControlServer(post, self._writer.add)
 
     def drive(self) -> None:
-        mesh, launcher, post = self._course.mesh, self._launcher, self._events.put
+        mesh, launcher, post = self._schedule.mesh, self._launcher, self._events.put
         credentials = Credentials(tls=mesh.tls)
         bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
         with ExitStack() as stack:
@@ -98,10 +98,10 @@ class Driver:
             network = stack.enter_context(
                 Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
             )
-            _, port = network.listen(bind, self._switchboard, ports(mesh))
+            _, port = network.listen(bind, self._control, ports(mesh))
             self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
             launcher.open(self._ticket, post)
-            machine = Coordinator(self._course, self)
+            machine = Coordinator(self._schedule, self)
             while not machine.finished:
                 event = self._events.get()
                 if isinstance(event, Exception):
@@ -125,8 +125,8 @@ class Driver:
         return time.monotonic()
 
     def launch(self, workers: int, incarnation: int) -> None:
-        self._launcher.launch(workers, self._recipe.mesh.servers or 0, incarnation)
-        if self._recipe.mesh.topology == "star":
+        self._launcher.launch(workers, self._spec.mesh.servers or 0, incarnation)
+        if self._spec.mesh.topology == "star":
             self._hub_rank = workers
             self.replace(Member(workers, incarnation))
 
@@ -140,7 +140,7 @@ class Driver:
         return self._launcher.is_preparing()
 
     def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
-        self._journal.describe(self._recipe.mesh, plan, seats)
+        self._journal.describe(self._spec.mesh, plan, seats)
         self._observer.assembled([seat["device"] for seat in seats[: plan.workers]])
 
     def welcome(self, member: Member, hello: m.Hello) -> None:
@@ -149,20 +149,20 @@ class Driver:
         self.send(member, m.Welcome(module_path()), self._pickled)
 
     def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
-        self._switchboard.send(member, message, payload)
+        self._control.send(member, message, payload)
 
     def drop(self, member: Member) -> None:
-        self._switchboard.drop(member)
+        self._control.drop(member)
 
     def listen_host(self, member: Member) -> str:
-        return self._switchboard.listen_host(member)
+        return self._control.listen_host(member)
 
-    def recall(self, censuses: Sequence[m.Census]) -> Recalled:
+    def recall(self, censuses: Sequence[m.RowCounts]) -> Recalled:
         resumed, self._resumed = self._resumed, None
         if resumed:
             self._check_data(resumed.censuses, censuses)
             self._check_code(resumed)
-            if self._course.is_over(resumed.progress):
+            if self._schedule.is_over(resumed.progress):
                 raise AlreadyFinished
 
         def same_rows(manifest: Manifest) -> bool:
@@ -176,35 +176,35 @@ class Driver:
                 "end, which any other number of them needs"
             )
         progress = stored.manifest.progress if stored else Progress()
-        state = stored.state if stored else State.initial(self._recipe.model, self._recipe.layout)
+        state = stored.state if stored else State.initial(self._spec.model, self._spec.layout)
         if resumed:
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
         plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
-        recipe = self._recipe
-        blocks = stored.blocks() if stored else first_blocks(recipe.layout, recipe.first_rows)
+        spec = self._spec
+        blocks = stored.blocks() if stored else first_blocks(spec.layout, spec.first_rows)
         return Recalled(
             progress, plan, lambda plan, rank: pack(state.part(plan, rank)), partial(deal, blocks)
         )
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[m.Census]
+        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[m.RowCounts]
     ) -> None:
         manifest = Manifest(self._run.identity, progress, plan, tuple(censuses), checksums={})
         self._writer.add_manifest(snapshot, manifest)
 
     def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload:
         merged, differing = merge_untrained([(unpack(d) if len(d) else {}, n) for d, n in buffers])
-        recipe = self._recipe
+        spec = self._spec
         if merged and not self._told_of_merge:
-            in_passes = recipe.splits_shares(len(buffers) - server_nodes(recipe.mesh))
-            for text in notices.of_merge(recipe.model, merged, set(differing), in_passes):
+            in_passes = spec.splits_shares(len(buffers) - server_nodes(spec.mesh))
+            for text in notices.of_merge(spec.model, merged, set(differing), in_passes):
                 self._told_of_merge = True
                 self.notice(text)
         return pack(merged) if merged else b""
 
     def merge_scores(self, scores: Sequence[Payload]) -> Record:
-        return Scores(self._recipe.objective, self._recipe.metrics).merge(scores)
+        return Scores(self._spec.objective, self._spec.metrics).merge(scores)
 
     def announce(self, history: Sequence[Record]) -> None:
         self._run.history.update(history)
@@ -220,12 +220,12 @@ class Driver:
     def _check_code(self, stored: Manifest) -> None:
         """An unfinished run goes on, since the edit may be the mending of what ended it."""
         if edit := find_edit(stored.identity, self._run.identity):
-            if self._course.is_over(stored.progress):
+            if self._schedule.is_over(stored.progress):
                 raise self._run.refusal(f"a finished run of other code ({edit})")
             self.notice(f"the run goes on with other code than it began with: {edit}")
             self._run.set_aside("the code has changed", only="model")
 
-    def _check_data(self, stored: Sequence[m.Census], given: Sequence[m.Census]) -> None:
+    def _check_data(self, stored: Sequence[m.RowCounts], given: Sequence[m.RowCounts]) -> None:
         if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:
             was, now = (sum(census.rows for census in each) for each in (stored, given))
             raise self._run.refusal(

@@ -1,4 +1,4 @@
-"""The course of training within one generation: legs, validation, records and saves."""
+"""The schedule of training within one generation: legs, validation, records and saves."""
 
 import math
 from collections import Counter
@@ -11,14 +11,14 @@ from ps.coordinator.advice import Stragglers, advise
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster
 from ps.coordinator.rounds import Rounds, Script
-from ps.coordinator.world import Course, World
+from ps.coordinator.world import Schedule, World
+from ps.data.batches import steps_per_epoch
 from ps.errors import DataError
 from ps.mesh import stride
 from ps.messages import Payload
 from ps.plan.model import Plan
 from ps.plan.placement import choose_keepers
 from ps.state.progress import Progress, Record
-from ps.worker.batches import steps_per_epoch
 
 
 class Chronicle:
@@ -38,7 +38,7 @@ class Chronicle:
 class Epochs:
     def __init__(
         self,
-        course: Course,
+        schedule: Schedule,
         world: World,
         roster: Roster,
         rounds: Rounds,
@@ -47,7 +47,7 @@ class Epochs:
         plan: Plan,
         progress: Progress,
     ) -> None:
-        self._course = course
+        self._schedule = schedule
         self._world = world
         self._roster = roster
         self._rounds = rounds
@@ -55,16 +55,16 @@ class Epochs:
         self._chronicle = chronicle
         self._plan = plan
         self._censuses = roster.censuses()
-        self._keepers = choose_keepers(roster.locations(), course.mesh.replicas)
-        self._steps = steps_per_epoch(sum(c.rows for c in self._censuses), course.batch_size)
-        self._stride = stride(course.mesh)
+        self._keepers = choose_keepers(roster.locations(), schedule.mesh.replicas)
+        self._steps = steps_per_epoch(sum(c.rows for c in self._censuses), schedule.batch_size)
+        self._stride = stride(schedule.mesh)
         self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
         self.progress = progress
-        steps = progress.base + (course.epochs + 1 - progress.epoch) * self._steps
-        self.total_steps = min(steps, course.max_steps or steps)
+        steps = progress.base + (schedule.epochs + 1 - progress.epoch) * self._steps
+        self.total_steps = min(steps, schedule.max_steps or steps)
 
     def scores(self) -> tuple[float, ...]:
-        key = self._course.plateau
+        key = self._schedule.plateau
         values = [record[key] for record in self.progress.epoch_ends()] if key else []
         return tuple(math.nan if value is None else value for value in values)
 
@@ -72,7 +72,7 @@ class Epochs:
         """Train to the end, or until `stopping`. Either way, end with a checkpoint."""
 
         def over() -> bool:
-            return self._course.is_over(self.progress) or stopping()
+            return self._schedule.is_over(self.progress) or stopping()
 
         while not over():
             if self._is_best():  # no snapshot may get past weights that the result may need
@@ -125,16 +125,16 @@ class Epochs:
 
     def _closing_step(self) -> int:
         """The next step of this epoch after which a record is due."""
-        done, every = self.progress, self._course.validate_every or self.total_steps
+        done, every = self.progress, self._schedule.validate_every or self.total_steps
         due = ((done.base + done.step) // every + 1) * every
         return min(min(due, self.total_steps) - done.base, self._steps)
 
     def _train_leg(self) -> Script[None]:
-        old, course, began = self.progress, self._course, self._world.now()
+        old, schedule, began = self.progress, self._schedule, self._world.now()
         rounds = -(-self._leg // self._stride)  # a leg ends where nothing is left unexchanged
         stop = min((old.step // self._stride + rounds) * self._stride, self._closing_step())
         closes = stop == self._closing_step()
-        watched = course.validates or course.stopper is not None
+        watched = schedule.validates or schedule.stopper is not None
         scored = closes and (watched or old.base + stop == self.total_steps)
         self._world.show(old.base + old.step, self.total_steps)
         answers = yield from self._rounds.ask(
@@ -147,7 +147,7 @@ class Epochs:
                 self._chronicle.noticed.add(notice)
                 self._world.notice(notice)
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
-        fitting = self._course.pace.leg * (stop - old.step) / max(seconds, 1e-9)
+        fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         if closes:
             yield from self._close_record(answers)
@@ -162,20 +162,20 @@ class Epochs:
 
     def _close_record(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
         done = self.progress
-        tallies = [trained.tally for trained, _ in answers]
-        buffers = self._world.merge_buffers([(data, t.tally.rows) for t, data in answers])
+        sums = [trained.loss_sum for trained, _ in answers]
+        buffers = self._world.merge_buffers([(data, t.loss_sum.rows) for t, data in answers])
         scored = yield from self._rounds.ask(m.Done, m.Validate(), buffers)
         scores = self._world.merge_scores([data for _, data in scored])
-        weight = sum(tally.weight for tally in tallies)
+        weight = sum(loss_sum.weight for loss_sum in sums)
         if not weight and done.step - done.opened == self._steps:
             raise DataError("there is nothing to learn from: every row has weight 0, or is ignored")
         record = {
             "epoch": done.epoch,
             "step": done.base + done.step,
-            "rows": sum(tally.rows for tally in tallies),
+            "rows": sum(loss_sum.rows for loss_sum in sums),
             "skipped": sum(census.skipped for census in self._censuses),
             "steps": done.step - done.opened,
-            "loss": sum(tally.loss for tally in tallies) / weight if weight else 0.0,
+            "loss": sum(loss_sum.loss for loss_sum in sums) / weight if weight else 0.0,
             "seconds": done.seconds,
             **done.phases(),
             "bytes_sent": done.bytes_sent,
@@ -185,14 +185,14 @@ class Epochs:
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **{f"val_{name}": value for name, value in scores.items()},
         }
-        advice = advise(self._course.mesh, self._plan.workers, record, done.busiest)
+        advice = advise(self._schedule.mesh, self._plan.workers, record, done.busiest)
         if advice and not self._chronicle.advised and not self._plan.layout.statistics:
             self._chronicle.advised = True
             self._world.notice(advice)
         step = done.step % self._steps
-        if self._course.plateau and not step:
-            yield from self._rounds.ask(m.Done, m.Observe(record[self._course.plateau]))
-        history, stopper = (*done.history, record), self._course.stopper
+        if self._schedule.plateau and not step:
+            yield from self._rounds.ask(m.Done, m.Observe(record[self._schedule.plateau]))
+        history, stopper = (*done.history, record), self._schedule.stopper
         if best := stopper.best(history, done.best) if stopper else 0:
             record["best_step"] = history[best - 1]["step"]
         self.progress = Progress(history, step, step, best)

@@ -11,7 +11,7 @@ from ps.node.ticket import Seat, Ticket
 _PARTING_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended
 
 
-class Hub:
+class DriverServer:
     """An ordinary node without a worker, on a thread. It ends when its link is closed."""
 
     def __init__(self, failed: Callable[[Exception], None]) -> None:

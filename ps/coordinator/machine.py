@@ -19,11 +19,11 @@ from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster, check_rows
 from ps.coordinator.rounds import Rounds, Script
 from ps.coordinator.world import (
-    Course,
     Event,
     Lost,
     Recalled,
     Received,
+    Schedule,
     Signalled,
     World,
     Written,
@@ -35,23 +35,23 @@ from ps.plan.placement import make_plan
 
 
 class Coordinator:
-    def __init__(self, course: Course, world: World) -> None:
+    def __init__(self, schedule: Schedule, world: World) -> None:
         self.finished = False
-        self._course = course
-        self._mesh = course.mesh
+        self._schedule = schedule
+        self._mesh = schedule.mesh
         self._world = world
-        self._roster = Roster(world, server_nodes(course.mesh))
+        self._roster = Roster(world, server_nodes(schedule.mesh))
         self._ledger: Ledger | None = None
         self._chronicle: Chronicle | None = None
         self._plan: Plan | None = None
         self._epochs: Epochs | None = None  # set while the generation trains
-        self._failures = Failures(course.mesh.max_failures)
+        self._failures = Failures(schedule.mesh.max_failures)
         self._causes: list[str] = []  # of the recovery under way
         self._suspect_link: str | None = None
         self._troubled_since = self._assembled_at = 0.0
         self._furthest = 0  # the latest step that any worker has computed
         self._signal: tuple[int, float] | None = None  # its number, and when patience ends
-        self._roster.launch(course.workers)
+        self._roster.launch(schedule.workers)
         self._open(generation=1)
 
     def handle(self, event: Event) -> None:
@@ -110,11 +110,11 @@ class Coordinator:
     def _run(self) -> Script[None]:
         yield from self._assemble()
         self._ledger = self._ledger or Ledger(
-            self._course.pace, self._world.now(), self._course.layout.table_bytes
+            self._schedule.pace, self._world.now(), self._schedule.layout.table_bytes
         )
         ledger = self._ledger
         censuses = self._roster.censuses()
-        check_rows(censuses, self._course.validates)
+        check_rows(censuses, self._schedule.validates)
         recalled = None if ledger.committed else self._world.recall(censuses)
         epochs = yield from self._restore(ledger, recalled)
         del recalled  # a whole checkpoint, which the nodes now have
@@ -147,7 +147,7 @@ class Coordinator:
             f"{self._mesh.start_timeout:g} s only {found} were found"
         )
         workers = roster.workers - len(roster.absent)
-        if workers < (self._mesh.min_workers or self._course.workers):
+        if workers < (self._mesh.min_workers or self._schedule.workers):
             raise ClusterError(
                 "; ".join([*self._causes, shortage])
                 + ": add executors, raise start_timeout, or lower workers or min_workers"
@@ -156,7 +156,7 @@ class Coordinator:
         self._relaunch(workers)
 
     def _restore(self, ledger: Ledger, recalled: Recalled | None) -> Script[Epochs]:
-        course, world, roster, rounds = self._course, self._world, self._roster, self._rounds
+        schedule, world, roster, rounds = self._schedule, self._world, self._roster, self._rounds
         snapshot = ledger.committed
         progress = recalled.progress if recalled else snapshot and snapshot.progress
         assert progress
@@ -173,7 +173,7 @@ class Coordinator:
             self._count_failure(self._suspect_link)
 
         self._chronicle = chronicle = self._chronicle or Chronicle(progress.history)
-        epochs = Epochs(course, world, roster, rounds, ledger, chronicle, plan, progress)
+        epochs = Epochs(schedule, world, roster, rounds, ledger, chronicle, plan, progress)
         step = progress.base + progress.step
         addresses = tuple(answer.address for answer, _ in assigned)
         number = snapshot.number if snapshot else None
@@ -188,7 +188,7 @@ class Coordinator:
         for block in recalled.rows(plan) if recalled else ():
             yield from rounds.ask_some(m.Done, block)
         yield from epochs.mirror()
-        yield from rounds.ask(m.Done, m.Share(step))
+        yield from rounds.ask(m.Done, m.PublishAll(step))
 
         if self._causes:
             chronicle.recoveries[chronicle.announced] += 1
@@ -202,7 +202,7 @@ class Coordinator:
     def _choose_plan(self, stored: Plan | None) -> Plan:
         workers = self._roster.seats()[: self._roster.workers]
         on_gpu = all(seat["device"] != "cpu" for seat in workers)
-        plan = make_plan(self._course.layout, self._mesh, [w["host"] for w in workers], on_gpu)
+        plan = make_plan(self._schedule.layout, self._mesh, [w["host"] for w in workers], on_gpu)
         return stored if stored and stored.shape == plan.shape else plan
 
     # Setbacks

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from ps.coordinator.world import Member, World
 from ps.errors import DataError
-from ps.messages import Census, Hello, Loaded
+from ps.messages import Hello, Loaded, RowCounts
 
 
 @dataclass
 class Place:
     member: Member
     role: str  # "worker" or "server"
-    census: Census | None = None  # of this rank's rows, as first loaded
+    census: RowCounts | None = None  # of this rank's rows, as first loaded
     hello: Hello | None = None
     device: str = "cpu"
 
@@ -88,8 +88,8 @@ class Roster:
             self._waiting_since = self._world.now()
         return bool(self.absent) and self._world.now() - self._waiting_since > timeout
 
-    def censuses(self) -> list[Census]:
-        return [place.census or Census() for place in self.places[: self.workers]]
+    def censuses(self) -> list[RowCounts]:
+        return [place.census or RowCounts() for place in self.places[: self.workers]]
 
     def seats(self) -> list[dict[str, str]]:
         return [
@@ -101,7 +101,7 @@ class Roster:
         return [(place.hello.host, place.hello.executor) for place in self.places if place.hello]
 
 
-def check_rows(censuses: list[Census], validates: bool) -> None:
+def check_rows(censuses: list[RowCounts], validates: bool) -> None:
     skipped = sum(census.skipped for census in censuses)
     after = f" once {skipped} invalid rows are skipped" if skipped else ""
     if not any(census.rows for census in censuses):

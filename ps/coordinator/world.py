@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ps.mesh import Mesh
-from ps.messages import Census, Fill, Hello, Message, Payload
+from ps.messages import Fill, Hello, Message, Payload, RowCounts
 from ps.plan.model import Layout, Plan
 from ps.state.progress import Progress, Record
-from ps.stopping import Stopper
+from ps.state.stopping import Stopper
 
 
 class Member(NamedTuple):
@@ -61,8 +61,8 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Course:
-    """What the machine needs to know of the recipe."""
+class Schedule:
+    """What the machine needs to know of the spec."""
 
     mesh: Mesh
     workers: int
@@ -113,11 +113,11 @@ class World(Protocol):
     def listen_host(self, member: Member) -> str:
         """The address at which the other nodes can reach this one."""
 
-    def recall(self, censuses: Sequence[Census]) -> Recalled:
+    def recall(self, censuses: Sequence[RowCounts]) -> Recalled:
         """The latest stored state from which workers with these rows can go on; else the start."""
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[Census]
+        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[RowCounts]
     ) -> None:
         """Store the parts of this snapshot as they come in, then report `Written`."""
 

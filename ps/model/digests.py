@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ps.hashing import mix
-from ps.tensors import to_device
+from ps.tensors.convert import to_device
+from ps.tensors.seeding import mix
 
 _FACTORS = torch.from_numpy(
     (mix(np.arange(1 << 10, dtype=np.uint64)) | np.uint64(1)).view(np.int64)

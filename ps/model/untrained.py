@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ps.errors import SettingsError
 from ps.model.digests import digest_tensors, is_readable
 from ps.state.packing import pack, unpack
-from ps.tensors import raw
+from ps.tensors.convert import raw
 
 Entries = Mapping[str, Tensor | None]  # None stands for one that has been removed
 

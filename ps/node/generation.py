@@ -11,23 +11,23 @@ from typing import Any
 import torch
 
 from ps import messages as m
-from ps.codecs.streams import open_streams
+from ps.codecs.feedback import open_feedback
 from ps.errors import ProtocolError
+from ps.exchange.exchange import Exchange
 from ps.mesh import lead
 from ps.messages import Payload
-from ps.modes.kits import kit_for
 from ps.net.addresses import address_on
 from ps.net.network import Network
-from ps.node.custody import Custody, Shelf
-from ps.node.exchange import Exchange
+from ps.net.peers import Listener, Peers
 from ps.node.monitor import Monitor
-from ps.node.peers import Door, Peers
-from ps.recipe import Recipe
+from ps.node.snapshots import Shelf, SnapshotStore
 from ps.server.rows import WithRows
-from ps.side_stream import SideStream, open_side_stream
+from ps.spec import TrainSpec
 from ps.state.packing import pack, unpack
 from ps.state.parts import Part
-from ps.tables.store import Store
+from ps.strategies.kits import kit_for
+from ps.tables.store import RowStore
+from ps.tensors.side_stream import SideStream, open_side_stream
 from ps.worker.worker import Worker
 
 
@@ -36,16 +36,16 @@ class Outfit:
     """What a node keeps through a recovery."""
 
     rank: int
-    recipe: Recipe
+    spec: TrainSpec
     device: torch.device
     worker: Worker | None
     network: Network
-    door: Door
+    door: Listener
     monitor: Monitor
     coordinator: m.Address
     report: Callable[[m.Message, Payload], object]
     shelf: Shelf = field(default_factory=dict)
-    store: Store | None = None
+    store: RowStore | None = None
     side: SideStream = field(init=False)  # one for good, as torch caches freed memory by stream
 
     def __post_init__(self) -> None:
@@ -62,13 +62,15 @@ class Generation:
         me = m.Peer(self.number, node.rank)
         self._peers = node.door.peers = Peers(node.network, me, self._from_peer, self._link_down)
         if node.store is None or node.store.plan != assign.plan:
-            node.store = Store(assign.plan, node.rank)
+            node.store = RowStore(assign.plan, node.rank)
         self._store = node.store
         self._side = node.side if assign.plan.nodes > 1 else SideStream()  # with nothing to overlap
         wait = partial(node.monitor.wait, generation=self.number)
-        self.custody = Custody(node.rank, node.shelf, node.store, self._peers, self._held, wait)
-        node.network.never_rests = assign.plan.overlaps or lead(node.recipe.mesh) is not None
-        network = node.recipe.mesh.network
+        self.custody = SnapshotStore(
+            node.rank, node.shelf, node.store, self._peers, self._held, wait
+        )
+        node.network.never_rests = assign.plan.overlaps or lead(node.spec.mesh) is not None
+        network = node.spec.mesh.network
         address = node.door.address(address_on(network) if network else assign.host)
         node.report(m.Assigned(self.number, address), b"")
 
@@ -91,7 +93,7 @@ class Generation:
                 self._store.fill(order, payload)
             case m.Mirror():
                 self.custody.mirror(order)
-            case m.Share():
+            case m.PublishAll():
                 self._exchange.share()
                 self._catch_up(order.step)
                 self._exchange.take_readings()  # setting up is no part of any epoch
@@ -127,7 +129,7 @@ class Generation:
         sent, gauges, codec, idle = self._exchange.take_readings()
         notices = tuple(self._shards.optimizers.notices())
         if not (worker := self._node.worker):
-            return m.Trained(self.number, m.Tally(), sent, gauges, notices=notices)
+            return m.Trained(self.number, m.LossSum(), sent, gauges, notices=notices)
         notices += tuple(worker.notices())
         own_gauges, data = worker.take_readings()
         busy = {"data": data, "compute": max(0.0, seconds - idle - data - codec), "codec": codec}
@@ -147,17 +149,17 @@ class Generation:
         if order.snapshot is not None:
             packed = self.custody.rewind(order.snapshot, order)
         part: Part = unpack(packed)
-        recipe, kit = node.recipe, kit_for(node.recipe)
+        spec, kit = node.spec, kit_for(node.spec)
         if self.number > 1:
             gc.collect()  # or the generation before, which has cycles, would keep its tensors
         self._side.after_model()
         with self._side.use():  # memory belongs to the stream that allocates it
-            streams = open_streams(recipe.mesh, plan.workers, node.device, part["streams"])
+            streams = open_feedback(spec.mesh, plan.workers, node.device, part["streams"])
             self._streams, self._shards = (
                 streams,
-                kit.shards(recipe, plan, node.rank, node.device, order.total_steps, part, streams),
+                kit.shards(spec, plan, node.rank, node.device, order.total_steps, part, streams),
             )
-        clip_norm = recipe.clip_norm if kit.servers_clip else None
+        clip_norm = spec.clip_norm if kit.servers_clip else None
         self._arithmetic = WithRows(self._shards, self._store, part.get("tables", []))
         if order.snapshot is None:
             self._begin_tables(stored=bool(part.get("tables")))
@@ -182,7 +184,7 @@ class Generation:
 
     def _begin_tables(self, stored: bool) -> None:
         names = [table.name for table in self._assign.plan.layout.tables]
-        weights: list[Any] = [self._node.recipe.model.get_parameter(name) for name in names]
+        weights: list[Any] = [self._node.spec.model.get_parameter(name) for name in names]
         self._store.begin(
             [None if stored else weight.origin for weight in weights],
             [self._shards.optimizers.tables[name].first_state for name in names],
@@ -198,14 +200,14 @@ class Generation:
             tables=self._arithmetic.counts if self._store.own else [],
         )
 
-    def _held(self, part: m.Part) -> None:
+    def _held(self, part: m.SnapshotPart) -> None:
         self._node.report(m.Held(self.number, part.snapshot, part.owner), b"")
 
     def _from_peer(self, sender: int, message: m.Message, payload: Payload) -> None:
         match message:
             case m.Push() | m.Publish() | m.Norm() | m.Fetch() | m.Fetched():
                 self._exchange.receive(sender, message, payload)
-            case m.Part() | m.Copy() | m.Changes():
+            case m.SnapshotPart() | m.Copy() | m.Changes():
                 self.custody.receive(sender, message, payload)
             case _:
                 raise ProtocolError(f"{message} is not a message between nodes")

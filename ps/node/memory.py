@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from ps.errors import TrainingError
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,14 +23,14 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def explain_shortage(recipe: Recipe) -> Iterator[None]:
+def explain_shortage(spec: TrainSpec) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         on_cpu = "can't allocate memory" in str(error)
         if not on_cpu and not isinstance(error, torch.OutOfMemoryError):
             raise
-        size = recipe.micro_batch_size
+        size = spec.micro_batch_size
         fix = f"lower micro_batch_size from {size}" if size else "set micro_batch_size"
         raise TrainingError(
             f"{str(error).strip().splitlines()[0]}\nOut of memory: {fix}, which limits the rows "

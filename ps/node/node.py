@@ -8,23 +8,23 @@ from collections.abc import Iterable
 import torch
 
 from ps import messages as m
+from ps.data.spool import Chunk, spool_partition
 from ps.errors import ClusterError, describe
 from ps.mesh import ports
 from ps.messages import Payload
-from ps.modes.kits import kit_for
+from ps.model.shipping import unpickle_code
 from ps.net.link import Link
 from ps.net.network import Network
+from ps.net.peers import Listener
 from ps.node.device import choose_device
 from ps.node.generation import Generation, Outfit
 from ps.node.memory import explain_shortage, keep_freed_memory
 from ps.node.monitor import Superseded
-from ps.node.peers import Door
 from ps.node.ticket import Seat, Ticket
+from ps.node.versions import versions
 from ps.node.watchdog import Watchdog, end_process
-from ps.recipe import Recipe
-from ps.shipping import unpickle_code
-from ps.versions import versions
-from ps.worker.spool import Chunk, spool_partition
+from ps.spec import TrainSpec
+from ps.strategies.kits import kit_for
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -80,26 +80,26 @@ class _Node:
         self._monitor.wait(lambda: self._orders)
         _, welcome, pickled = self._orders.popleft()
         assert isinstance(welcome, m.Welcome)
-        recipe: Recipe = unpickle_code(pickled, welcome.path)
+        spec: TrainSpec = unpickle_code(pickled, welcome.path)
         # A server alone makes do with whatever it is given.
-        wanted = "auto" if rows is None and recipe.device == "cuda" else recipe.device
+        wanted = "auto" if rows is None and spec.device == "cuda" else spec.device
         device = choose_device(wanted, seat.gpu, seat.rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         partition, worker = spool_partition(rows or (), seat.scratch), None
         if rows is not None:
             keep_freed_memory()
-            worker = kit_for(recipe).worker(recipe, partition, seat.rank, device, seat.scratch)
-        if recipe.mesh.step_timeout and worker:
-            recipe.model.register_forward_pre_hook(lambda *_: self._monitor.note_progress())
+            worker = kit_for(spec).worker(spec, partition, seat.rank, device, seat.scratch)
+        if spec.mesh.step_timeout and worker:
+            spec.model.register_forward_pre_hook(lambda *_: self._monitor.note_progress())
         control.send(m.Loaded(partition.census, str(device)))
         self._outfit = Outfit(
             rank=seat.rank,
-            recipe=recipe,
+            spec=spec,
             device=device,
             worker=worker,
             network=network,
-            door=Door(network, ports(recipe.mesh)),
+            door=Listener(network, ports(spec.mesh)),
             monitor=self._monitor,
             coordinator=self._ticket.coordinator,
             report=control.send,
@@ -121,8 +121,8 @@ class _Node:
             timed = isinstance(order, m.Train | m.Validate)
             with (
                 contextlib.suppress(Superseded),
-                explain_shortage(outfit.recipe),
-                self._monitor.limit(outfit.recipe.mesh.step_timeout if timed else None),
+                explain_shortage(outfit.spec),
+                self._monitor.limit(outfit.spec.mesh.step_timeout if timed else None),
             ):
                 self._generation.obey(order, payload)
 

@@ -15,11 +15,11 @@ from ps.model.notices import listed
 from ps.optim import eager
 from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
-from ps.state.parts import Groups, Slots
+from ps.state.parts import OptimizerState, ParamGroups
 from ps.tables.layers import find_tables, is_large
 from ps.tables.remote import Remote
 from ps.tables.rules import RowOptimizer
-from ps.tensors import dtype_name
+from ps.tensors.convert import dtype_name
 
 _ELEMENT_WISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
@@ -192,7 +192,7 @@ class Optimizers:
         for each in self._plateaus():
             each.step(score)
 
-    def slots(self, tensor: Tensor) -> Slots:
+    def slots(self, tensor: Tensor) -> OptimizerState:
         return [
             each.state.get(tensor, {})
             if type(each) in _KNOWN
@@ -200,13 +200,13 @@ class Optimizers:
             for each in self._all
         ]
 
-    def take_slots(self, tensor: Tensor) -> Slots:
+    def take_slots(self, tensor: Tensor) -> OptimizerState:
         slots = self.slots(tensor)
         for each in self._all:
             each.state.pop(tensor, None)
         return slots
 
-    def put_slots(self, name: str, tensor: Tensor, slots: Slots) -> None:
+    def put_slots(self, name: str, tensor: Tensor, slots: OptimizerState) -> None:
         fused = any(
             name in names and (group.get("fused") or group.get("capturable"))
             for group, names in self._groups
@@ -220,7 +220,7 @@ class Optimizers:
                 )
                 state.update({key: state[key].cpu() for key in on_host})
 
-    def groups(self) -> Groups:
+    def groups(self) -> ParamGroups:
         """What optimizers that we do not know keep in their parameter groups."""
         left_out = _MEMBERS | (_SCHEDULED if self._schedulers else set())
         groups = [
@@ -230,10 +230,10 @@ class Optimizers:
             ]
             for each in self._all
         ]
-        marked: Groups = mark_host_tensors(groups, self._on_device.device)
+        marked: ParamGroups = mark_host_tensors(groups, self._on_device.device)
         return marked
 
-    def put_groups(self, groups: Groups) -> None:
+    def put_groups(self, groups: ParamGroups) -> None:
         for each, stored in zip(self._all, groups, strict=False):
             for group, entries in zip(each.param_groups, stored, strict=False):
                 group.update(place(entries, self._on_device))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ps.passes.feed import map_tensors
+from ps.data.feed import map_tensors
 
 _ON_HOST = "on the host"
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from ps.server.machine import Gradient
 from ps.server.shards import Shards
 from ps.tables.rows import Rows, Values, add_up
-from ps.tables.store import Store
+from ps.tables.store import RowStore
 
 
 class WithRows:
-    def __init__(self, dense: Shards, store: Store, counts: Sequence[int]) -> None:
+    def __init__(self, dense: Shards, store: RowStore, counts: Sequence[int]) -> None:
         """`counts` gives the steps that each table's optimizer has taken."""
         self._dense = dense
         self._store = store

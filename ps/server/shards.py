@@ -7,16 +7,16 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from ps.codecs.streams import Streams
+from ps.codecs.feedback import NoFeedback
 from ps.errors import weights_not_finite
-from ps.modules import skeleton
+from ps.model.copies import skeleton
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Plan
-from ps.recipe import Recipe
-from ps.seeding import seeded
 from ps.server.machine import Gradient
+from ps.spec import TrainSpec
 from ps.state.parts import Part, Slice, cut
-from ps.tensors import dtype_of, is_finite, to_device
+from ps.tensors.convert import dtype_of, is_finite, to_device
+from ps.tensors.seeding import seeded
 
 
 class Shards:
@@ -24,29 +24,29 @@ class Shards:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: TrainSpec,
         plan: Plan,
         rank: int,
         device: torch.device,
         total_steps: int,
         part: Part,
-        streams: Streams,
+        streams: NoFeedback,
     ) -> None:
         self._streams = streams
         self._plan = plan
         self._device = device
-        self._seed = recipe.seed
+        self._seed = spec.seed
         self._masters: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
         self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
-        model = skeleton(recipe.model).to(device)
-        self.optimizers = self._make_optimizers(recipe, model, total_steps)
+        model = skeleton(spec.model).to(device)
+        self.optimizers = self._make_optimizers(spec, model, total_steps)
         self.optimizers.fuse()
         self.optimizers.put_groups(part["groups"])
         self._load(model, rank, part)
 
-    def _make_optimizers(self, recipe: Recipe, model: nn.Module, total_steps: int) -> Optimizers:
-        return Optimizers(model, recipe.optimizer, recipe.scheduler, total_steps)
+    def _make_optimizers(self, spec: TrainSpec, model: nn.Module, total_steps: int) -> Optimizers:
+        return Optimizers(model, spec.optimizer, spec.scheduler, total_steps)
 
     def _load(self, model: nn.Module, rank: int, part: Part) -> None:
         layout = self._plan.layout.parameters

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ps.data.feed import Batch
 from ps.errors import DataError
-from ps.passes.feed import Batch
 from ps.solvers.models import Linear
 from ps.solvers.solver import Memory, Solver
 

@@ -7,7 +7,7 @@ and the loss is that of the model as it would score.
 import torch
 from torch import Tensor
 
-from ps.passes.feed import Batch
+from ps.data.feed import Batch
 from ps.solvers.models import Factors, multiply
 from ps.solvers.solver import Memory, Solver
 

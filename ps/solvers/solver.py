@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ps.passes.feed import Batch
+from ps.data.feed import Batch
 
 Memory = dict[str, Any]  # what `update` keeps from one pass to the next; empty at first
 

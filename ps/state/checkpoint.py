@@ -10,7 +10,7 @@ import msgspec
 from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
-from ps.messages import Census, Payload
+from ps.messages import Payload, RowCounts
 from ps.plan.model import Plan
 from ps.state.packing import unpack
 from ps.state.parts import State
@@ -44,7 +44,7 @@ class Manifest(msgspec.Struct, frozen=True):
     identity: dict[str, str]
     progress: Progress
     plan: Plan
-    censuses: tuple[Census, ...]
+    censuses: tuple[RowCounts, ...]
     checksums: dict[str, str]  # by file
     format: int = 1  # as read. It repeats the envelope's, which no checksum covers
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
-from ps.mapping import stream_without_copies, view_safetensors
 from ps.messages import Payload
+from ps.tensors.files import stream_without_copies, view_safetensors
 
 
 def pack(tree: Any) -> bytes:

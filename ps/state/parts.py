@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ps.plan.model import Layout, Parameter, Piece, Plan
 
 # For each of the user's optimizers: its state for one tensor, or its parameter groups.
-Slots = list[dict[str, Any]]
-Groups = list[list[dict[str, Any]]]
+OptimizerState = list[dict[str, Any]]
+ParamGroups = list[list[dict[str, Any]]]
 
 
 class Slice(TypedDict):
@@ -21,12 +21,12 @@ class Slice(TypedDict):
     name: str
     start: int
     weights: Tensor
-    slots: Slots
+    slots: OptimizerState
 
 
 class Part(TypedDict):
     slices: list[Slice]
-    groups: Groups
+    groups: ParamGroups
     worker: dict[str, Any]  # what the node's worker carries from step to step
     streams: dict[str, Any]  # a codec's memory, by shard: it fits one plan alone
     tables: NotRequired[list[int]]  # the steps of each one's optimizer; their rows go apart
@@ -35,8 +35,8 @@ class Part(TypedDict):
 @dataclass
 class State:
     weights: dict[str, Tensor]
-    slots: dict[str, Slots] = field(default_factory=dict)
-    groups: Groups = field(default_factory=list)
+    slots: dict[str, OptimizerState] = field(default_factory=dict)
+    groups: ParamGroups = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)
     streams: list[dict[str, Any]] = field(default_factory=list)  # by rank
     tables: list[int] = field(default_factory=list)

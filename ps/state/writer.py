@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ps.messages import Excerpt, Part, Payload, Read
+from ps.messages import Excerpt, Payload, Read, SnapshotPart
 from ps.plan.model import Plan
 from ps.state.checkpoint import FIXED, MANIFEST, Manifest, block_file, checksum, part_file
 from ps.state.packing import pack
@@ -47,8 +47,8 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, "psmesh-checkpoint")
         self._draft: _Draft | None = None
 
-    def add(self, message: Part | Excerpt, payload: Payload) -> None:
-        add = self._add_part if isinstance(message, Part) else self._add_excerpt
+    def add(self, message: SnapshotPart | Excerpt, payload: Payload) -> None:
+        add = self._add_part if isinstance(message, SnapshotPart) else self._add_excerpt
         self._submit(message.snapshot, lambda draft: add(draft, message.owner, payload))
 
     def add_manifest(self, snapshot: int, manifest: Manifest) -> None:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ps.mapping import pieces
 from ps.messages import Fill, Payload, Read
 from ps.plan.model import Layout, Plan
 from ps.tables.rows import from_payload
-from ps.tensors import dtype_of, raw
+from ps.tensors.convert import dtype_of, raw
+from ps.tensors.files import pieces
 
 BLOCK_BYTES = 16 << 20
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ps.plan.model import Plan
 from ps.tables.layers import find_tables
 from ps.tables.remote import Found, Remote, veil_nested
-from ps.tables.rows import Gradients, Groups, Ids, Rows, add_up
-from ps.tensors import to_device
+from ps.tables.rows import Gradients, IdGroups, Ids, Rows, add_up
+from ps.tensors.convert import to_device
 
 Fetch = Callable[[int, Sequence[Ids]], Tensor]  # a table's rows, by each owner's numbers for them
 
@@ -82,7 +82,7 @@ class Lookups:
         return [add_up(parts) if parts else None for parts in found]
 
     def _find(self, table: int, ids: Tensor, padding: int | None) -> Found:
-        groups = Groups.of(self._key(table, ids.cpu().numpy().astype(np.int64, copy=False)))
+        groups = IdGroups.of(self._key(table, ids.cpu().numpy().astype(np.int64, copy=False)))
         rows = to_device(self._fetch(table, self._split(table, groups.ids)), self._device)
         at = np.flatnonzero(groups.ids == (-1 if padding is None else self._key(table, padding)))
         lookup = _Lookup(groups, rows, int(at[0]) if len(at) else None)
@@ -102,7 +102,7 @@ class Lookups:
 
 
 class _Lookup:
-    def __init__(self, groups: Groups, rows: Tensor, padding: int | None) -> None:
+    def __init__(self, groups: IdGroups, rows: Tensor, padding: int | None) -> None:
         self.groups = groups
         self.rows = rows
         self.padding = padding
@@ -125,7 +125,7 @@ class _Spread(torch.autograd.Function):
     """Indexing, whose backward pass uses the groups that were found for the fetch."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, places: Tensor, groups: Groups) -> Tensor:
+    def forward(context: Any, rows: Tensor, places: Tensor, groups: IdGroups) -> Tensor:
         context.groups = groups
         return rows.index_select(0, places)
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ps.hashing import mix
 from ps.tables.rows import Ids
+from ps.tensors.seeding import mix
 
 
 @dataclass(frozen=True)

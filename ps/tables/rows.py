@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ps.messages import Payload
 from ps.plan.model import Table
-from ps.tensors import dtype_of, raw, to_device
+from ps.tensors.convert import dtype_of, raw, to_device
 
 Ids = NDArray[np.int64]
 
@@ -25,7 +25,7 @@ Gradients = list[Rows]  # one owner's, by table
 Values = Tensor | Gradients  # of a shard
 
 
-class Groups(NamedTuple):
+class IdGroups(NamedTuple):
     """Equal ids brought together. Each group keeps the order in which its members came."""
 
     ids: Ids  # distinct, and ascending
@@ -33,7 +33,7 @@ class Groups(NamedTuple):
     starts: Ids  # of each group in `order`
 
     @classmethod
-    def of(cls, ids: Ids) -> "Groups":
+    def of(cls, ids: Ids) -> "IdGroups":
         shift = len(ids).bit_length()
         if int(ids.max(initial=0)) >> (63 - shift):
             order = np.argsort(ids, kind="stable")
@@ -65,7 +65,7 @@ class Groups(NamedTuple):
 def add_up(parts: Sequence[Rows], factors: Sequence[float] | None = None) -> Rows:
     if len(parts) == 1 and not factors:
         return parts[0]
-    groups = Groups.of(np.concatenate([part.ids for part in parts]))
+    groups = IdGroups.of(np.concatenate([part.ids for part in parts]))
     values = torch.cat([part.values for part in parts])
     each = np.repeat(factors, [len(part.ids) for part in parts]) if factors else None
     scales = None if each is None else torch.from_numpy(each).to(values)

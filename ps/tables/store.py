@@ -14,23 +14,23 @@ from ps.messages import Copy, Fill, Payload, Read
 from ps.plan.model import Plan
 from ps.tables.origin import Origin
 from ps.tables.rows import Ids, from_payload, pack_rows, unpack_rows
-from ps.tables.share import Share
-from ps.tensors import is_finite, raw
+from ps.tables.shard import RowShard
+from ps.tensors.convert import is_finite, raw
 
 _COPY_BYTES = 4 << 20
 
 
-class Store:
+class RowStore:
     def __init__(self, plan: Plan, rank: int) -> None:
         self.plan = plan
         self.lock = threading.Lock()  # the driver reads a checkpoint while training goes on
         self._rank = rank
-        self._held: dict[int, list[Share]] = {}  # by owner, then by table
-        self._arriving: dict[int, list[Share]] = {}
+        self._held: dict[int, list[RowShard]] = {}  # by owner, then by table
+        self._arriving: dict[int, list[RowShard]] = {}
         self._wards: Collection[int] = ()
 
     @property
-    def own(self) -> list[Share]:
+    def own(self) -> list[RowShard]:
         return self._held.get(self._rank, [])
 
     @property
@@ -118,9 +118,11 @@ class Store:
         with self.lock:
             return raw(self.own[order.table].as_marked(order.start, order.stop))
 
-    def _reserve(self, owner: int) -> list[Share]:
+    def _reserve(self, owner: int) -> list[RowShard]:
         owners = self.plan.table_owners
-        return [Share(table, owners.index(owner), len(owners)) for table in self.plan.layout.tables]
+        return [
+            RowShard(table, owners.index(owner), len(owners)) for table in self.plan.layout.tables
+        ]
 
     def _drop_all_but(self, owners: Collection[int]) -> None:
         for owner in self._held.keys() - {self._rank, *owners}:

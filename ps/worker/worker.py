@@ -14,25 +14,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ps.data.batches import EpochOrder, step_seed
+from ps.data.feed import Batch
+from ps.data.loader import Loader, Request
+from ps.data.spool import Partition
 from ps.errors import TrainingError
-from ps.messages import Gauge, Push, Tally, Train
+from ps.messages import Gauge, LossSum, Push, Train
 from ps.model.digests import digest_attributes, digest_tensors
 from ps.model.modes import start_training
 from ps.model.untrained import Entries, Untrained, read_untrained
-from ps.passes.feed import Batch
-from ps.passes.forward import Forward
-from ps.passes.metrics import Scores
 from ps.plan.model import Plan
-from ps.recipe import Recipe
-from ps.seeding import seed_generators
+from ps.spec import TrainSpec
+from ps.step.forward import Forward
+from ps.step.metrics import Scores
+from ps.step.replica import Replica
 from ps.tables.lookups import Lookups
 from ps.tables.rows import Ids, Values
-from ps.worker.batches import Batches, step_seed
+from ps.tensors.seeding import seed_generators
 from ps.worker.graph import check_gradient, check_leaves
-from ps.worker.loader import Loader, Request
-from ps.worker.replica import Replica
 from ps.worker.scale import LossScale
-from ps.worker.spool import Partition
 from ps.worker.watch import Watch
 
 
@@ -74,25 +74,25 @@ class Worker:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: TrainSpec,
         partition: Partition,
         rank: int,
         device: torch.device,
         scratch: str | None,
     ) -> None:
-        self._recipe = recipe
-        self._loader = Loader(recipe.feed, partition, device)
+        self._spec = spec
+        self._loader = Loader(spec.feed, partition, device)
         self._rank = rank
         self._device = device
-        self._model = recipe.model.to(device)
-        recipe.objective.to(device)
-        self._forward = Forward(self._model, device, recipe.precision)
-        start_training(self._model, recipe.in_eval)
-        self._trained = {parameter.name for parameter in recipe.layout.parameters}
-        self._untrained = Untrained(self._model, recipe.objective.function, self._trained, scratch)
+        self._model = spec.model.to(device)
+        spec.objective.to(device)
+        self._forward = Forward(self._model, device, spec.precision)
+        start_training(self._model, spec.in_eval)
+        self._trained = {parameter.name for parameter in spec.layout.parameters}
+        self._untrained = Untrained(self._model, spec.objective.function, self._trained, scratch)
         self._first_attributes = digest_attributes(self._model)
         self._joined = self._graph_checked = False
-        self.tally = Tally()
+        self.tally = LossSum()
         self._unread: list[_Loss] = []
         self._gauges: dict[str, Gauge] = {}
         self._data_seconds = 0.0
@@ -111,14 +111,14 @@ class Worker:
         total_steps: int,
     ) -> None:
         lookups = Lookups(self._model, plan, self._rank, servers.fetch, self._device)
-        overlap = self._recipe.mesh.overlap
+        overlap = self._spec.mesh.overlap
         self._replica: Replica = Replica(self._model, plan, self._rank, overlap, lookups)
         self._watch = Watch(self._model, self._trained, total_steps)
         self._joined = True
         self._plan = plan
         self._rows = rows
         self._servers = servers
-        self._batches: Batches | None = None
+        self._batches: EpochOrder | None = None
         self.take_readings()
         self._restore(state, total_steps)
 
@@ -131,12 +131,12 @@ class Worker:
         self._unread = []
 
     def _restore(self, state: Mapping[str, Any], total_steps: int) -> None:
-        start_training(self._model, self._recipe.in_eval)
+        start_training(self._model, self._spec.in_eval)
         self._untrained.load(state.get("buffers", {}), self._device)
         # Digests by which the driver checks the model that it returns. Only a scored leg has them.
         self._digests: dict[str, dict[str, str]] = state.get("digests", {})
-        self.tally = Tally(*state.get("tally", ()))
-        scaled = self._recipe.precision == "fp16"
+        self.tally = LossSum(*state.get("tally", ()))
+        scaled = self._spec.precision == "fp16"
         self._scale = LossScale(*state.get("scale", ())) if scaled else None
         self._overflowed = False
 
@@ -159,7 +159,7 @@ class Worker:
         yield from self._watch.of_unfreezing()
         if not self.keeps_own_weights:
             yield from self._watch.of_writes()
-        if len(self._rows) > 1 or self._recipe.splits_shares(1):
+        if len(self._rows) > 1 or self._spec.splits_shares(1):
             yield from self._watch.of_hooks()
 
     def observe(self, score: float) -> None:
@@ -185,7 +185,7 @@ class Worker:
     def train(self, leg: Train) -> Entries | None:
         """If the leg closes a record, returns the untrained state that has changed."""
         if leg.opens:
-            self.tally = Tally()
+            self.tally = LossSum()
         self.step = leg.base + leg.start
         for step in range(leg.start, leg.stop):
             self._take_step(leg, step)
@@ -199,26 +199,26 @@ class Worker:
 
     @torch.no_grad()
     def validate(self, merged: Entries) -> bytes:
-        recipe = self._recipe
+        spec = self._spec
         self._untrained.load(merged, self._device)
         self._model.eval()
         seed = self._seed(0, self.step)
-        scores = Scores(recipe.objective, recipe.metrics)
-        size = min(recipe.forward_rows, -(-recipe.batch_size // len(self._rows)))
+        scores = Scores(spec.objective, spec.metrics)
+        size = min(spec.forward_rows, -(-spec.batch_size // len(self._rows)))
         for batch in self._loader.in_order(training=False, size=size, seed=seed + 1):
             scores.add(self._forward(batch))
         if self._digests and self._rank == 0:
             # Under a codec the result has the servers' weights, without the last packet's rounding.
-            rounded = self._trained if recipe.mesh.codec != "none" else ()
+            rounded = self._trained if spec.mesh.codec != "none" else ()
             self._digests["tensors"] = digest_tensors(read_untrained(self._model, rounded))
-        start_training(self._model, recipe.in_eval)
+        start_training(self._model, spec.in_eval)
         return scores.packed()
 
     def _take_step(self, leg: Train, step: int) -> None:
-        recipe = self._recipe
+        spec = self._spec
         if self._batches is None or self._batches.epoch != leg.epoch:
-            self._batches = Batches(
-                self._rows, self._rank, recipe.batch_size, recipe.seed, leg.epoch
+            self._batches = EpochOrder(
+                self._rows, self._rank, spec.batch_size, spec.seed, leg.epoch
             )
             self._upcoming = self._loader.batches(self._requests(self._batches, step))
         compares = self.step + 1 in self._watch.steps and not self.keeps_own_weights
@@ -232,9 +232,9 @@ class Worker:
             loss, weight = None, self._unscale(self._scale, loss, weight)
         self._finish_step(loss, weight, leg)
 
-    def _forward_passes(self, batches: Batches, step: int) -> tuple[Tensor | None, float]:
+    def _forward_passes(self, batches: EpochOrder, step: int) -> tuple[Tensor | None, float]:
         """The loss whose backward pass completes the share's mean gradient, and its weight."""
-        replica, objective = self._replica, self._recipe.objective
+        replica, objective = self._replica, self._spec.objective
         rows = batches.rows(step)
         # A summed loss is its mean times the rows of the whole batch.
         scale = batches.whole_size(step) if objective.summed else 1
@@ -260,7 +260,9 @@ class Worker:
             factor = scale * weight / total * (self._scale.value if self._scale else 1)
             loss = mean if factor == 1 else mean * factor
         replica.arrivals.finish()
-        self.tally = Tally(self.tally.rows + len(rows), self.tally.loss, self.tally.weight + total)
+        self.tally = LossSum(
+            self.tally.rows + len(rows), self.tally.loss, self.tally.weight + total
+        )
         return loss, total
 
     def _unscale(self, scale: LossScale, loss: Tensor | None, weight: float) -> float:
@@ -293,7 +295,7 @@ class Worker:
                     "learning rate, set clip_norm, or look for extreme values in the data"
                 )
             summed += value * weight
-        self.tally = Tally(self.tally.rows, summed, self.tally.weight)
+        self.tally = LossSum(self.tally.rows, summed, self.tally.weight)
 
     def _finish_step(self, loss: Tensor | None, weight: float, leg: Train) -> None:
         """Counts the step before any wait, so that the coordinator sees who is behind."""
@@ -312,10 +314,10 @@ class Worker:
             for shard in range(len(self._plan.owners)):
                 push(shard, None, ())
 
-    def _requests(self, batches: Batches, start: int) -> Iterator[Request]:
+    def _requests(self, batches: EpochOrder, start: int) -> Iterator[Request]:
         """For each forward pass from this step to the epoch's end."""
         for step in range(start, batches.steps):
-            seed = step_seed(self._recipe.seed, batches.epoch, step, self._rank)
+            seed = step_seed(self._spec.seed, batches.epoch, step, self._rank)
             for number, rows in enumerate(self._split(batches.rows(step)), 1):
                 yield Request(True, rows, seed + number)
 
@@ -326,10 +328,10 @@ class Worker:
         return batch
 
     def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-        passes = -(-len(rows) // self._recipe.forward_rows)
+        passes = -(-len(rows) // self._spec.forward_rows)
         return np.array_split(rows, passes) if passes > 1 else [rows] * passes
 
     def _seed(self, epoch: int, step: int) -> int:
-        seed = step_seed(self._recipe.seed, epoch, step, self._rank)
+        seed = step_seed(self._spec.seed, epoch, step, self._rank)
         seed_generators(seed, self._device)
         return seed

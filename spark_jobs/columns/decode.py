@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ps import DataError
-from ps.passes.columns import Column, Ragged
+from ps.data.columns import Column, Ragged
 from spark_jobs.columns.inputs import Input, Inputs, alias
 from spark_jobs.columns.objects import pickled_rows
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from ps.passes.columns import role_of
-from ps.passes.feed import Collate, Feed
+from ps.data.columns import role_of
+from ps.data.feed import Collate, Feed
 
 
 class Input(Struct, frozen=True):

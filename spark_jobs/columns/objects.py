@@ -12,7 +12,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ps.passes.columns import Ragged
+from ps.data.columns import Ragged
 
 _KEY, _VALUE, _MICROS = "psmesh_key", "psmesh_value", "psmesh_micros"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

@@ -10,8 +10,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from ps import DataError
-from ps.passes.columns import Columns
-from ps.passes.probe import MOST_ROWS
+from ps.data.columns import Columns
+from ps.step.probe import MOST_ROWS
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Input, Inputs, alias
 from spark_jobs.columns.select import selection

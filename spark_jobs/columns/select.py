@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
-from ps.passes.columns import role_of
+from ps.data.columns import role_of
 from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
 from spark_jobs.columns.objects import hashable
 from spark_jobs.failures import plain_spark_errors

@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from ps import ClusterError, Mesh, SettingsError
-from ps.versions import mismatch, versions
+from ps.node.versions import mismatch, versions
 from spark_jobs.doctor.survey import Slot, Survey
 from spark_jobs.job.file import parse_job
 from spark_jobs.job.session import spark_session

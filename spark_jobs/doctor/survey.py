@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from ps import ClusterError, Mesh
 from ps import messages as m
-from ps.coordinator.switchboard import Switchboard
+from ps.coordinator.control import ControlServer
 from ps.coordinator.world import Event, Lost, Member, Received, Tick
 from ps.errors import revive
 from ps.mesh import ports
@@ -43,7 +43,7 @@ class Survey:
         self._spark = spark
         self._mesh = mesh
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        self._switchboard = Switchboard(self._events.put, store=lambda *_: None)
+        self._control = ControlServer(self._events.put, store=lambda *_: None)
         self._hellos: dict[Member, m.Hello] = {}
         self._jobs: list[Job] = []
 
@@ -58,7 +58,7 @@ class Survey:
             network = stack.enter_context(
                 Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
             )
-            _, port = network.listen(bind, self._switchboard, ports(mesh))
+            _, port = network.listen(bind, self._control, ports(mesh))
             self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
             yield
 
@@ -80,7 +80,7 @@ class Survey:
         return found
 
     def listen(self, slot: Slot) -> m.Address:
-        answer = self._ask(slot, notes.Listen(self._switchboard.listen_host(slot.member)))
+        answer = self._ask(slot, notes.Listen(self._control.listen_host(slot.member)))
         assert isinstance(answer, notes.Listening)
         return answer.address
 
@@ -90,7 +90,7 @@ class Survey:
         return answer
 
     def _ask(self, slot: Slot, order: notes.Note) -> notes.Note:
-        self._switchboard.send(slot.member, notes.ENVELOPE, order.packed())
+        self._control.send(slot.member, notes.ENVELOPE, order.packed())
         while True:
             if (heard := self._hear()) and heard[0] == slot.member:
                 return heard[1]

@@ -16,7 +16,7 @@ from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.ticket import Seat, Ticket
-from ps.versions import versions
+from ps.node.versions import versions
 from spark_jobs.doctor import notes
 from spark_jobs.doctor.notes import ENVELOPE
 from spark_jobs.launch.task import take_seat

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from typing import Any
 
 from ps import SettingsError
-from ps.forecast import forecast
+from ps.coordinator.forecast import forecast
 from ps.mesh import stride
 from ps.plan.model import Tree
 from ps.plan.placement import make_plan
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
 from ps.tables.remote import Remote
 
 _MOST_LINES = 16
@@ -26,17 +26,17 @@ def parse_bandwidth(text: str) -> float:
     return float(found[1]) * _PREFIXES[found[2].lower()] / 8
 
 
-def describe_plan(recipe: Recipe, bandwidth: float) -> dict[str, Any]:
+def describe_plan(spec: TrainSpec, bandwidth: float) -> dict[str, Any]:
     """Nothing is known of the cluster, so each node is taken to have a host and a link alone."""
-    mesh = recipe.mesh
+    mesh = spec.mesh
     if mesh.workers is None:
         raise SettingsError(
             "with no cluster to ask, a plan needs the worker count: add --set mesh.workers=N"
         )
-    plan = make_plan(recipe.layout, mesh, [f"{rank:09}" for rank in range(mesh.workers)])
-    tensors = [*recipe.model.parameters(), *recipe.model.buffers()]
+    plan = make_plan(spec.layout, mesh, [f"{rank:09}" for rank in range(mesh.workers)])
+    tensors = [*spec.model.parameters(), *spec.model.buffers()]
     tensors = [tensor for tensor in tensors if not isinstance(tensor, Remote)]
-    costs = forecast(plan, mesh, sum(t.nbytes for t in tensors), recipe.optimizer_bytes())
+    costs = forecast(plan, mesh, sum(t.nbytes for t in tensors), spec.optimizer_bytes())
     busiest = max(max(cost.sent, cost.received) for cost in costs)
     alone = "driver" if mesh.topology == "star" else "server"
     return {

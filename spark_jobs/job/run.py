@@ -28,7 +28,7 @@ def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
             rows, validation = read_data(spark, tables, None, trainer.label is not None)
         else:
             trainer = make_trainer(tables)
-            rows, validation = read_data(spark, tables, trainer._recipe.model)
+            rows, validation = read_data(spark, tables, trainer._spec.model)
         try:
             history = trainer.fit(rows, validation).history
         except KeyboardInterrupt as stop:
@@ -41,5 +41,5 @@ def plan_job(path: Path, tables: Tables, bandwidth: str, as_json: bool) -> None:
     find_modules(path)
     if "solver" in tables.get("train", {}):
         raise SettingsError("a solver's plan depends on its data, so `psmesh plan` cannot show it")
-    plan = describe_plan(make_trainer(tables)._recipe, parse_bandwidth(bandwidth))
+    plan = describe_plan(make_trainer(tables)._spec, parse_bandwidth(bandwidth))
     print(json.dumps(plan) if as_json else "\n".join(draw_plan(plan)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ps import Mesh, SettingsError, checks
-from ps.recipe import Factory, paired_optimizers
+from ps.spec import Factory, paired_optimizers
 from ps.tables.layers import find_tables
 from spark_jobs.job.data import describe_data
 from spark_jobs.job.file import Tables

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from pyspark.sql import DataFrame
 
 from ps import DataError, SettingsError, checks
-from ps.passes.losses import OWN
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.nmf import Factorisation
 from ps.solvers.solver import Solver
-from ps.stopping import Convergence
+from ps.state.stopping import Convergence
+from ps.step.losses import OWN
 from spark_jobs.columns import select
 from spark_jobs.columns.inputs import Input, Inputs, alias
 from spark_jobs.failures import plain_spark_errors
@@ -107,16 +107,16 @@ class SolverJob:
 class _Solving(Trainer):
     def __init__(self, solver: Solver, tolerance: float, **settings: Any) -> None:
         super().__init__(**settings)
-        if self._recipe.stopper:
+        if self._spec.stopper:
             raise SettingsError("a solver stops on its tolerance: leave out EarlyStopping")
         stopper = Convergence(tolerance)
-        self._recipe = dataclasses.replace(self._recipe, solver=solver, stopper=stopper)
+        self._spec = dataclasses.replace(self._spec, solver=solver, stopper=stopper)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:
         """Whole numbers are measures here, and never ids."""
         inputs = super()._describe(df, validation)
         inputs["features"] = replace(inputs["features"], dtype="float64")
-        if self._recipe.objective.is_binary:
+        if self._spec.objective.is_binary:
             inputs["label"] = _two_classes(
                 df, inputs if self._skip_invalid else {}, inputs["label"]
             )

@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 from pyspark import TaskContext
 
+from ps.data.spool import Chunk
 from ps.node.device import gpu_in_turn, releasing_gpu
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
-from ps.worker.spool import Chunk
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import VALIDATION
 from spark_jobs.launch.python import OWNS_HOST

@@ -10,10 +10,10 @@ from pyspark.sql import DataFrame
 from torch import nn
 
 from ps import Mesh, SettingsError, TrainingError
-from ps.modules import build_model
-from ps.passes.forward import float_type
-from ps.passes.meaning import logits
-from ps.recipe import paired_optimizers
+from ps.model.copies import build_model
+from ps.spec import paired_optimizers
+from ps.step.forward import float_type
+from ps.step.meaning import logits
 from spark_jobs.ml import rows
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
 from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model

@@ -21,7 +21,7 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 
 from ps import SettingsError, StorageError
-from ps.shipping import pickle_code, unpickle_code
+from ps.model.shipping import pickle_code, unpickle_code
 from spark_jobs.failures import summary
 
 FORMAT = 1

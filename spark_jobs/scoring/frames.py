@@ -13,20 +13,20 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from ps import DataError, SettingsError
+from ps.data.columns import Ragged
+from ps.data.feed import Feed
 from ps.errors import revive
-from ps.modules import skeleton
-from ps.passes.columns import Ragged
-from ps.passes.evidence import Purpose
-from ps.passes.feed import Feed
-from ps.passes.forward import Forward
-from ps.passes.meaning import Meaning
-from ps.passes.metrics import Scores, needs_classes
+from ps.model.copies import skeleton
 from ps.state.packing import unpack
+from ps.step.evidence import Purpose
+from ps.step.forward import Forward
+from ps.step.meaning import Meaning
+from ps.step.metrics import Scores, needs_classes
 from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.launch.python import map_batches, map_rows
-from spark_jobs.scoring.parcel import Parcel
+from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.predictions import Output, essence, predictions, widened
 from spark_jobs.scoring.saved import Trained
 from spark_jobs.scoring.tasks import ANSWER, Batches, Scorer, answer
@@ -93,7 +93,7 @@ def _scorer(trained: Trained, frame: DataFrame, inputs: Inputs) -> Scorer:
         raise SettingsError(
             "the model was trained with collate, which was not loaded: pass collate= to load"
         )
-    return Scorer(Parcel.of(trained, frame.sparkSession.sparkContext), inputs)
+    return Scorer(ModelBroadcast.of(trained, frame.sparkSession.sparkContext), inputs)
 
 
 def _ask(title: str, work: Callable[[Batches], bytes], rows: DataFrame) -> list[bytes]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ps import SettingsError
-from ps.passes.meaning import BINARY, Meaning, find_logits, probabilities
+from ps.step.meaning import BINARY, Meaning, find_logits, probabilities
 
 Output = Tensor | dict[str, Tensor]
 

@@ -15,17 +15,17 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps import SettingsError, StorageError
-from ps.mapping import map_safetensors, stream_safetensors
+from ps.data.feed import Collate
 from ps.messages import Payload
-from ps.modules import build_model, skeleton
-from ps.passes.feed import Collate
-from ps.passes.losses import Objective
-from ps.passes.meaning import Meaning
-from ps.shipping import pickle_code, unpickle_code
+from ps.model.copies import build_model, skeleton
+from ps.model.shipping import pickle_code, unpickle_code
 from ps.state.checkpoint import checksum
 from ps.state.packing import pack, unpack
 from ps.state.progress import Record
 from ps.state.storage import Folder
+from ps.step.losses import Objective
+from ps.step.meaning import Meaning
+from ps.tensors.files import map_safetensors, stream_safetensors
 from spark_jobs.columns.inputs import Inputs, name_label
 from spark_jobs.scoring.builders import Builder, import_name
 from spark_jobs.scoring.weights import Rest, plain_name, put_state, split_state

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ps.data.columns import Columns, Ragged, count_rows
 from ps.errors import describe
 from ps.node.device import releasing_gpu
-from ps.passes.columns import Columns, Ragged, count_rows
-from ps.passes.forward import Forward, Outcome
-from ps.passes.meaning import Meaning
-from ps.passes.metrics import Scores
 from ps.state.packing import pack
+from ps.step.forward import Forward, Outcome
+from ps.step.meaning import Meaning
+from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
-from spark_jobs.scoring.parcel import Parcel
+from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.predictions import conform, essence, predictions
 from spark_jobs.scoring.saved import Trained
 
@@ -27,7 +27,7 @@ ANSWER = "answer binary, kind string, text string"
 
 @dataclass(frozen=True)
 class Scorer:
-    parcel: Parcel
+    parcel: ModelBroadcast
     inputs: Inputs  # those that the batches hold
 
     def predict(

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from ps.processes import ProcessLauncher
+from ps.coordinator.processes import ProcessLauncher
 from tests.support.mesh import Rows, classes, mlp, train
 
 SIMULATED = "simulated_cuda" in sys.modules

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ps import TrainingError
-from ps.node import sender
-from ps.side_stream import CudaSideStream
+from ps.exchange import wire
+from ps.tensors.side_stream import CudaSideStream
 from tests.gpu.support import counted, on_gpu, simulated_only
 from tests.support.mesh import mlp
 from tests.support.spark import ROOT
@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.cuda, simulated_only]
         (CudaSideStream, "after_model", lambda *_: None, "race: aten::lerp reads"),
         (CudaSideStream, "before_model", lambda *_: None, "race: aten::addmm reads on stream"),
         (torch.Tensor, "record_stream", lambda *_: None, "early free"),
-        (sender, "_when", lambda copied, write: write(), "early read"),
+        (wire, "_when", lambda copied, write: write(), "early read"),
     ],
     ids=["after_model", "before_model", "record_stream", "the wait for a copy"],
 )

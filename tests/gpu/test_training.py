@@ -8,7 +8,7 @@ from torch import nn
 
 import ps
 from ps import TrainingError
-from ps.passes.feed import Feed
+from ps.data.feed import Feed
 from ps.plan import placement
 from ps.solvers.linear import LeastSquares
 from ps.solvers.models import Linear

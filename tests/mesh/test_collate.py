@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ps import SettingsError, TrainingError
-from ps.passes.feed import Feed
+from ps.data.feed import Feed
 from tests.support.faults import Saboteur, adam, claim, eventually, fragile, is_gone, kill
 from tests.support.mesh import (
     EAGER,

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from ps import ClusterError, StorageError
+from ps.coordinator.processes import ProcessLauncher
 from ps.errors import Interrupted
-from ps.processes import ProcessLauncher
 from ps.state.checkpoint import Checkpoint
 from ps.state.progress import returned
+from ps.state.stopping import EarlyStopping
 from ps.state.storage import Folder
-from ps.stopping import EarlyStopping
 from tests.mesh.test_checkpoints import contents, manifests
 from tests.mesh.test_recovery import ROWS, assert_unharmed, run
 from tests.mesh.test_stopping import noisy

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from ps import SettingsError
+from ps.model.copies import build_model
 from ps.model.digests import digest_tensors
 from ps.model.modes import kept_in_eval
-from ps.modules import build_model
 from ps.plan import placement
 from tests.support import awkward
 from tests.support.faults import Saboteur, kill

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ps import SettingsError
+from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Pace
-from ps.processes import ProcessLauncher
-from ps.worker.batches import Batches
-from ps.worker.spool import spool_partition
+from ps.data.batches import Batches
+from ps.data.spool import spool_partition
 from tests.mesh.test_exactness import Wide, check, normalised
 from tests.simulator.scenario import PAIRS
 from tests.support.faults import Saboteur, adam, cosine, fragile

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ps import ClusterError
+from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Member, Pace
-from ps.processes import ProcessLauncher
 from ps.server.shards import Shards
 from tests.mesh.test_exactness import normalised
 from tests.support.faults import (

@@ -6,7 +6,7 @@ from torch import nn
 
 from ps import SettingsError
 from ps.state.progress import returned
-from ps.stopping import EarlyStopping
+from ps.state.stopping import EarlyStopping
 from tests.support.faults import Saboteur, adam, cosine, fragile, kill
 from tests.support.mesh import (
     EAGER,

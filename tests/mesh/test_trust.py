@@ -12,10 +12,10 @@ import trustme
 
 from ps import SettingsError
 from ps import messages as m
+from ps.coordinator.processes import ProcessLauncher
 from ps.net import network
 from ps.net.network import Network
 from ps.net.trust import MAGIC, Credentials
-from ps.processes import ProcessLauncher
 from tests.support.faults import Saboteur, fragile, kill
 from tests.support.mesh import EAGER, Rows, assert_same_bits, classes, train
 
@@ -70,7 +70,9 @@ def test_large_payloads_arrive_whole_and_in_order(start, tmp_path, tls):
     credentials = Credentials(tls=certificate(tmp_path) if tls else None)
     (sender, replies, _), (_, inbox, address) = start(credentials), start(credentials)
     link = sender.dial(address, replies)
-    frames = [(m.Part(i, 0), os.urandom(n)) for i, n in enumerate([20 << 20, 0, 1, 70_000, 3])]
+    frames = [
+        (m.SnapshotPart(i, 0), os.urandom(n)) for i, n in enumerate([20 << 20, 0, 1, 70_000, 3])
+    ]
     for frame in frames:
         link.send(*frame)
     assert [inbox.get(timeout=20) for _ in frames] == frames
@@ -78,7 +80,7 @@ def test_large_payloads_arrive_whole_and_in_order(start, tmp_path, tls):
 
 def test_a_wrong_secret_is_refused_by_both_ends(start):
     (sender, replies, _), (_, inbox, address) = start(Credentials()), start(Credentials())
-    sender.dial(address, replies).send(m.Part(1, 0), b"never read")
+    sender.dial(address, replies).send(m.SnapshotPart(1, 0), b"never read")
     reasons = [inbox.get(timeout=20), replies.get(timeout=20)]
     assert all(isinstance(reason, str) for reason in reasons)
     assert "does not know this fit's secret" in " ".join(reasons)
@@ -88,7 +90,7 @@ def test_a_certificate_of_another_authority_is_refused(start, tmp_path):
     ours = Credentials(tls=certificate(tmp_path / "ours"))
     theirs = Credentials(ours.secret, {**certificate(tmp_path / "theirs"), "ca": ours.tls["ca"]})
     (sender, replies, _), (_, inbox, address) = start(theirs), start(ours)
-    sender.dial(address, replies).send(m.Part(1, 0))
+    sender.dial(address, replies).send(m.SnapshotPart(1, 0))
     assert "certificate verify failed" in inbox.get(timeout=20)
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from ps import ClusterError, versions
+from ps import ClusterError
+from ps.node import versions
 from tests.support.mesh import classes, mlp, train
 
 

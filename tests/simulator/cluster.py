@@ -5,7 +5,7 @@ from collections import Counter
 
 from ps import messages as m
 from ps.coordinator.machine import Coordinator
-from ps.coordinator.world import Course, Lost, Member, Recalled, Received, Tick, Written
+from ps.coordinator.world import Lost, Member, Recalled, Received, Schedule, Tick, Written
 from ps.mesh import server_nodes
 from ps.state.progress import Progress
 from tests.simulator.clock import Clock
@@ -13,12 +13,12 @@ from tests.simulator.node import Node, gradient
 
 
 class Cluster:
-    def __init__(self, seed, course: Course, rows, clip_norm=None):
+    def __init__(self, seed, schedule: Schedule, rows, clip_norm=None):
         self.random = random.Random(seed)
         self.clock = Clock(self.random)
-        self.course = course
+        self.schedule = schedule
         self.rows = rows
-        self.steps = -(-rows // course.batch_size)
+        self.steps = -(-rows // schedule.batch_size)
         self.clip_norm = clip_norm
         self.log = []
         self.fired = Counter()
@@ -35,7 +35,7 @@ class Cluster:
             assert self.clock.now < seconds, "the run does not end"
             self.clock.advance()
         progress, _, _, parts = self.checkpoints[-1]
-        epochs = range(1, self.course.epochs + 1)
+        epochs = range(1, self.schedule.epochs + 1)
         expected = sum(gradient(epoch, row) for epoch in epochs for row in range(self.rows))
         assert self.weights(parts) == expected, "a batch was lost, or applied twice"
         for epoch in epochs:
@@ -83,7 +83,7 @@ class Cluster:
         self.driver += 1
         self.drafts = {}
         self.announced = []
-        self.coordinator = Coordinator(self.course, self)
+        self.coordinator = Coordinator(self.schedule, self)
 
     def tick(self):
         self.clock.after(0.5, self.tick)
@@ -102,7 +102,7 @@ class Cluster:
 
     def to_peer(self, node, rank, message, values):
         generation, driver = node.generation, self.driver
-        link = node, rank, isinstance(message, m.Part)
+        link = node, rank, isinstance(message, m.SnapshotPart)
         if rank == m.COORDINATOR:
             self.clock.carry(link, self.store, driver, message.snapshot, message.owner, values)
             return
@@ -141,7 +141,7 @@ class Cluster:
         for node in self.nodes.values():
             node.alive = False
         self.nodes, self.workers, self.withheld = {}, workers, 0
-        for rank in range(workers + server_nodes(self.course.mesh)):
+        for rank in range(workers + server_nodes(self.schedule.mesh)):
             self.replace(Member(rank, incarnation))
 
     def replace(self, member):

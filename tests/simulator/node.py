@@ -38,7 +38,7 @@ class Node:
         self.member = member
         self.rank = member.rank
         self.rows = range(self.rank, cluster.rows, workers) if self.rank < workers else None
-        self.lead = lead(cluster.course.mesh)
+        self.lead = lead(cluster.schedule.mesh)
         self.alive = True
         self.step = 0
         self.generation = 0
@@ -53,7 +53,7 @@ class Node:
     def on_order(self, order, payload):
         match order:
             case m.Welcome():
-                census = m.Census(rows=len(self.rows or ()))
+                census = m.RowCounts(rows=len(self.rows or ()))
                 self.cluster.clock.after(
                     self.cluster.random.uniform(0, 1), self.report, m.Loaded(census)
                 )
@@ -67,7 +67,7 @@ class Node:
                 self.wake()
 
     def on_peer(self, sender, message, values):
-        if isinstance(message, m.Part):
+        if isinstance(message, m.SnapshotPart):
             self.keep(message, values)
         else:
             self.carry_out(self.server.receive(sender, message, values))
@@ -86,13 +86,13 @@ class Node:
             match order:
                 case m.Restore():
                     yield from self.restore(order, payload)
-                case m.Share():
+                case m.PublishAll():
                     self.carry_out(self.server.share())
                     yield from self.pull(order.step)
                 case m.Train():
                     yield from self.train(order) if self.rows is not None else ()
                     yield from self.pull(order.base + order.stop)
-                    answer = m.Trained(self.generation, m.Tally(self.tally, 0, self.tally), 0)
+                    answer = m.Trained(self.generation, m.LossSum(self.tally, 0, self.tally), 0)
                 case m.Snapshot():
                     self.snapshot(order)
                     answer = m.Copied(self.generation, 0)
@@ -102,7 +102,9 @@ class Node:
         self.addresses = order.addresses
         if order.snapshot is not None:
             for owner in order.give_to:
-                self.send(owner, m.Part(order.snapshot, owner), self.shelf[order.snapshot, owner])
+                self.send(
+                    owner, m.SnapshotPart(order.snapshot, owner), self.shelf[order.snapshot, owner]
+                )
             while (order.snapshot, self.rank) not in self.shelf:
                 yield
             part = self.shelf[order.snapshot, self.rank]
@@ -128,7 +130,7 @@ class Node:
             rows += self.rows[step :: cluster.steps]
             self.step += 1
             last = step + 1 == leg.stop
-            if last or (step + 1) % stride(cluster.course.mesh) == 0:
+            if last or (step + 1) % stride(cluster.schedule.mesh) == 0:
                 values = sum(gradient(leg.epoch, row) for row in rows) if rows else None
                 for shard in range(len(self.plan.shards)):
                     push = m.Push(shard, self.step - 1, len(rows), last=last)
@@ -152,7 +154,10 @@ class Node:
 
     def snapshot(self, order):
         self.shelf = {k: v for k, v in self.shelf.items() if k[0] in (order.keep, order.snapshot)}
-        label, part = m.Part(order.snapshot, self.rank), (dict(self.sums.masters), self.tally)
+        label, part = (
+            m.SnapshotPart(order.snapshot, self.rank),
+            (dict(self.sums.masters), self.tally),
+        )
         self.keep(label, part)
         for keeper in order.keepers:
             self.send(keeper, label, part)

@@ -3,7 +3,7 @@
 import random
 
 from ps import Mesh
-from ps.coordinator.world import Course, Pace
+from ps.coordinator.world import Pace, Schedule
 from ps.plan.model import Layout, Parameter
 from tests.simulator.cluster import Cluster
 
@@ -36,8 +36,10 @@ def scenario(seed):
     pace = Pace(leg=0.4, snapshot_gap=0.5, checkpoint_gap=2, share=dice.choice([0.05, 1]))
     shapes = layout(*(dice.randint(1, 100) for _ in range(dice.randint(1, 3))))
     every = (None, None, 4, 7)[seed % 4]
-    course = Course(mesh, workers, shapes, batch_size=8, epochs=3, pace=pace, validate_every=every)
-    cluster = Cluster(seed, course, rows=dice.randint(1, 80), clip_norm=dice.choice([None, 1.0]))
+    schedule = Schedule(
+        mesh, workers, shapes, batch_size=8, epochs=3, pace=pace, validate_every=every
+    )
+    cluster = Cluster(seed, schedule, rows=dice.randint(1, 80), clip_norm=dice.choice([None, 1.0]))
     moment = 0.0
     for _ in range(dice.randint(0, 8)):
         moment += dice.choice([0, 0.05, 1, 4, 8]) * dice.random()  # often in another's recovery

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from ps import Mesh
-from ps.coordinator.world import Course, Pace
+from ps.coordinator.world import Pace, Schedule
 from tests.simulator.cluster import Cluster
 from tests.simulator.node import Node
 from tests.simulator.scenario import layout, simulate
@@ -29,8 +29,8 @@ def test_a_launcher_that_is_slow_to_start_is_not_short_of_slots():
             self.note("slow launch", incarnation)
             super().launch(workers, incarnation)
 
-    course = Course(Mesh(workers=2, start_timeout=10), 2, layout(5), batch_size=8, epochs=1)
-    cluster = Slow(0, course, rows=20)
+    schedule = Schedule(Mesh(workers=2, start_timeout=10), 2, layout(5), batch_size=8, epochs=1)
+    cluster = Slow(0, schedule, rows=20)
     cluster.run()
     assert cluster.fired["slow launch"] == 1
 
@@ -55,8 +55,8 @@ def test_it_would_notice_a_survivor_that_does_not_rewind(monkeypatch):
 )
 def test_2048_nodes_in_a_tree_lose_a_tenth(victims, way_back):
     mesh = Mesh(workers=2048, topology="tree", max_failures=300)
-    course = Course(mesh, 2048, layout(1000), batch_size=2048, epochs=2, pace=Pace(credit=1e9))
-    cluster = Cluster(0, course, rows=2048)
+    schedule = Schedule(mesh, 2048, layout(1000), batch_size=2048, epochs=2, pace=Pace(credit=1e9))
+    cluster = Cluster(0, schedule, rows=2048)
     while not (cluster.checkpoints and cluster.coordinator._ledger.committed):
         cluster.clock.advance()
     # A snapshot's keeper is half way round the ring, which is ordered by host.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ps.processes import ProcessLauncher
+from ps.coordinator.processes import ProcessLauncher
 
 
 @dataclass(frozen=True)

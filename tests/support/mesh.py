@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from ps import Mesh
+from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Pace
+from ps.data.batches import EpochOrder, steps_per_epoch
+from ps.data.spool import Chunk, spool_partition
 from ps.fit import fit
-from ps.passes.losses import Objective
-from ps.passes.metrics import name_metrics
-from ps.processes import ProcessLauncher
-from ps.recipe import Recipe
+from ps.spec import TrainSpec
 from ps.state.run import open_run
-from ps.worker.batches import Batches, steps_per_epoch
-from ps.worker.spool import Chunk, spool_partition
+from ps.step.losses import Objective
+from ps.step.metrics import name_metrics
 
 # Short legs with a snapshot after each, and a checkpoint at every epoch's end.
 EAGER = Pace(leg=0.02, snapshot_gap=0, checkpoint_gap=1e9, credit=1e9)
@@ -95,7 +95,7 @@ def train(
 ):
     rows = rows if isinstance(rows, Rows) else Rows(rows)
     objective = Objective(loss, weighted="weight" in rows.columns)
-    recipe = Recipe(
+    spec = TrainSpec(
         model=model,
         objective=objective,
         metrics=name_metrics(metrics, objective),
@@ -105,9 +105,9 @@ def train(
     )
     launcher = launcher or ProcessLauncher(rows, workers)
     validates = rows.validation is not None
-    with open_run(run_dir, recipe.identity(), recipe.mesh.heartbeat_timeout) as run:
+    with open_run(run_dir, spec.identity(), spec.mesh.heartbeat_timeout) as run:
         listener = Listener(on_record)
-        return fit(recipe, launcher, run, listener, validates=validates, resume=resume, pace=pace)
+        return fit(spec, launcher, run, listener, validates=validates, resume=resume, pace=pace)
 
 
 def batches(rows, workers, batch_size, epoch, seed=0):
@@ -115,7 +115,7 @@ def batches(rows, workers, batch_size, epoch, seed=0):
     rows = rows if isinstance(rows, Rows) else Rows(rows)
     spools = [spool_partition(rows(rank, workers)).training for rank in range(workers)]
     counts = [len(spool) for spool in spools]
-    plans = [Batches(counts, rank, batch_size, seed, epoch) for rank in range(workers)]
+    plans = [EpochOrder(counts, rank, batch_size, seed, epoch) for rank in range(workers)]
     for step in range(steps_per_epoch(sum(counts), batch_size)):
         shares = [s.take(p.rows(step)) for s, p in zip(spools, plans, strict=True) if len(s)]
         yield {k: torch.from_numpy(np.concatenate([s[k] for s in shares])) for k in shares[0]}

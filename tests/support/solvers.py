@@ -7,7 +7,7 @@ import torch
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.models import Factors, Linear
 from ps.solvers.nmf import Factorisation
-from ps.stopping import Convergence
+from ps.state.stopping import Convergence
 from tests.support.mesh import train
 
 

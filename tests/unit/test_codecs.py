@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ps import Mesh
-from ps.codecs.streams import make_codec
+from ps.codecs.feedback import make_codec
 from ps.mesh import CODECS
 
 INFO = torch.finfo(torch.float32)

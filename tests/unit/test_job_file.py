@@ -34,7 +34,7 @@ def test_a_key_of_thousands_of_parts_is_refused(part):
 
 def test_step_timeout_is_a_setting_of_the_mesh():
     trainer = make_trainer(parse_job(JOB.encode(), "job", ["mesh.step_timeout=90"]))
-    assert trainer._recipe.mesh.step_timeout == 90
+    assert trainer._spec.mesh.step_timeout == 90
     with pytest.raises(SettingsError, match="step_timeout must be a number above 0"):
         make_trainer(parse_job(JOB.encode(), "job", ["mesh.step_timeout=0"]))
 

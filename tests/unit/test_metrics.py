@@ -5,10 +5,10 @@ import torch
 import torchmetrics
 from torchmetrics import functional as oracle
 
-from ps.passes.feed import Batch
-from ps.passes.forward import Forward
-from ps.passes.losses import Objective
-from ps.passes.metrics import Scores, name_metrics
+from ps.data.feed import Batch
+from ps.step.forward import Forward
+from ps.step.losses import Objective
+from ps.step.metrics import Scores, name_metrics
 
 
 def merged(loss, metrics, output, label):

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps import Mesh
-from ps.forecast import forecast
+from ps.coordinator.forecast import forecast
+from ps.data.batches import Batches, steps_per_epoch
 from ps.plan.model import Layout, Parameter
 from ps.plan.placement import choose_keepers, make_plan
-from ps.worker.batches import Batches, steps_per_epoch
 
 tensors = st.tuples(st.integers(1, 3_000_000), st.sampled_from([4, 8]), st.booleans())
 
@@ -71,7 +71,7 @@ def test_each_epoch_has_its_own_order():
 @pytest.mark.parametrize(("n", "k"), [(4, 0), (4, 1), (4, 2), (4, 4), (16, 5)])
 def test_extra_servers_reach_the_best_possible_exchange(monkeypatch, n, k):
     for header in ("_PUSH", "_PUBLISH"):  # which the formula leaves out
-        monkeypatch.setattr(f"ps.forecast.{header}", 0)
+        monkeypatch.setattr(f"ps.coordinator.forecast.{header}", 0)
     layout, mesh = layout_of([(5_000_000, 4, True)]), Mesh(servers=k)
     costs = forecast(make_plan(layout, mesh, ["host"] * n), mesh, layout.bytes, 0)
     best = 2 * n * (n - 1) * layout.bytes / (n * n + k * n - 2 * k)

@@ -10,13 +10,13 @@ from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
 from ps import SettingsError
-from ps.passes.evidence import Purpose
-from ps.passes.feed import Batch, Feed, map_tensors
-from ps.passes.forward import Forward
-from ps.passes.losses import Objective
-from ps.passes.meaning import Count
-from ps.passes.metrics import Scores, name_metrics, needs_classes
-from ps.passes.probe import probe
+from ps.data.feed import Batch, Feed, map_tensors
+from ps.step.evidence import Purpose
+from ps.step.forward import Forward
+from ps.step.losses import Objective
+from ps.step.meaning import Count
+from ps.step.metrics import Scores, name_metrics, needs_classes
+from ps.step.probe import probe
 
 CPU = torch.device("cpu")
 ROWS, CLASSES = 40, 5

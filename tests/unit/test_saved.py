@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from ps import StorageError
-from ps.modules import build_model
-from ps.passes.losses import Objective
-from ps.passes.meaning import Count, Meaning
+from ps.model.copies import build_model
 from ps.state.storage import Folder
+from ps.step.losses import Objective
+from ps.step.meaning import Count, Meaning
 from spark_jobs import load
 from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ps import Mesh, MeshError, SettingsError
+from ps.model.shipping import pickle_code
 from ps.node.device import visible_index
-from ps.shipping import pickle_code
 from spark_jobs import Trainer
 from tests.support.mesh import mlp
 

@@ -10,13 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from ps import SettingsError, StorageError, mapping
+from ps import SettingsError, StorageError
 from ps.state import locations
 from ps.state.checkpoint import FORMAT, Checkpoint, Manifest
 from ps.state.history import HistoryFile
 from ps.state.lease import Lease
 from ps.state.locations import resolve
 from ps.state.storage import Folder
+from ps.tensors import files as mapping
 from spark_jobs.report import write_report
 from spark_jobs.report.records import read_records
 from tests.support.spark import ROOT

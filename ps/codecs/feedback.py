@@ -1,0 +1,157 @@
+"""What one node has sent and received through a codec. This state is part of every snapshot."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ps.codecs.codec import Codec
+from ps.codecs.halves import Halves
+from ps.codecs.integers import Integers
+from ps.codecs.threshold import Threshold
+from ps.mesh import Mesh, resolved
+from ps.messages import Push
+from ps.tensors.convert import to_device
+
+T = TypeVar("T")
+
+_CODECS: dict[str, Callable[[Mesh, int], Codec]] = {
+    "fp16": lambda mesh, workers: Halves(torch.float16),
+    "bf16": lambda mesh, workers: Halves(torch.bfloat16),
+    "int8": lambda mesh, workers: Integers(8),
+    "int4": lambda mesh, workers: Integers(4),
+    "threshold": lambda mesh, workers: Threshold(resolved(mesh, "density"), workers),
+}
+
+
+def make_codec(mesh: Mesh, workers: int) -> Codec | None:
+    return None if mesh.codec == "none" else _CODECS[mesh.codec](mesh, workers)
+
+
+class NoFeedback:
+    """With no codec, values go as they are."""
+
+    coded = keeps_unsent = False
+    seconds = 0.0  # spent on encoding and decoding
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
+        """What stands for the worker's values. Unless the push `leaves`, this node sums it."""
+        return values
+
+    def relay(self, push: Push, mean: Tensor) -> Tensor:
+        """What an inner node of a tree is to send up."""
+        return mean
+
+    def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
+        """A running weighted mean: one pass for each part after the first, and none to divide."""
+        (first, total), *rest = parts
+        so_far = to_device(first, self._device)
+        for values, weight in rest:
+            total += weight
+            so_far = torch.lerp(so_far, to_device(values, self._device), weight / total, out=out)
+        return so_far
+
+    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+        """What an owner is to send, and the weights that this gives every worker."""
+        return weights, weights
+
+    def published(self, shard: int, weights: Tensor) -> Tensor:
+        """What workers had of an owner's `weights` when the state was stored."""
+        return weights
+
+    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
+        """The weights, from what another node has published."""
+        return to_device(values, self._device)
+
+    def unsent(self, shard: int) -> Tensor | None:
+        """What a worker is to take off the published weights."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+
+class ErrorFeedback(NoFeedback):
+    """Weights go `whole` when a generation starts. From then on, every copy of them adds up the
+    same packets in the same order, and so holds the same bits."""
+
+    coded = True
+
+    def __init__(self, codec: Codec, device: torch.device, state: Mapping[str, Any]) -> None:
+        super().__init__(device)
+        self._codec = codec
+        self.keeps_unsent = codec.keeps_unsent
+        self._taken: dict[int, Tensor] = {}
+        self._memories: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
+        for kind, tensors in state.items():
+            self._memories[kind] = {i: t.to(device, copy=True) for i, t in tensors.items()}
+        nothing = torch.zeros(1, device=device)  # so that no step waits for kernels to load
+        codec.decode(codec.encode(nothing, nothing, False), nothing, 1, True)
+
+    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
+        return self._encode("pushed", push, values) if leaves or self.keeps_unsent else values
+
+    def relay(self, push: Push, mean: Tensor) -> Tensor:
+        return self._encode("relayed", push, mean)
+
+    def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
+        """Of packets, and perhaps of plain values that never left this node."""
+        total = sum(weight for _, weight in parts)
+        for i, (part, weight) in enumerate(parts):
+            if part.dtype == torch.uint8:
+                self._timed(self._codec.decode, part, out, weight / total, i > 0)
+            elif i:
+                out.add_(to_device(part, self._device), alpha=weight / total)
+            else:
+                torch.mul(to_device(part, self._device), weight / total, out=out)
+        return out
+
+    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+        copy = self.published(shard, weights)
+        if whole:
+            return copy.copy_(weights), copy
+        return self._timed(self._codec.encode, weights, copy, True), copy
+
+    def published(self, shard: int, weights: Tensor) -> Tensor:
+        copies = self._memories["published"]
+        return copies[shard] if shard in copies else copies.setdefault(shard, weights.clone())
+
+    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
+        if whole:
+            self._taken[shard] = to_device(values, self._device).clone()
+        else:
+            self._timed(self._codec.decode, values, self._taken[shard], 1, True)
+        return self._taken[shard]
+
+    def unsent(self, shard: int) -> Tensor | None:
+        return self._memories["pushed"].get(shard) if self.keeps_unsent else None
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._memories)
+
+    def _encode(self, kind: str, push: Push, values: Tensor) -> Tensor:
+        residuals = self._memories[kind]
+        if push.whole:
+            return values + residuals.pop(push.shard, 0)
+        if push.shard not in residuals:
+            residuals[push.shard] = torch.zeros_like(values)
+        return self._timed(self._codec.encode, values, residuals[push.shard], False)
+
+    def _timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        began = time.perf_counter()
+        result = work(*arguments)
+        self.seconds += time.perf_counter() - began
+        return result
+
+
+def open_feedback(
+    mesh: Mesh, workers: int, device: torch.device, state: Mapping[str, Any]
+) -> NoFeedback:
+    codec = make_codec(mesh, workers)
+    return ErrorFeedback(codec, device, state) if codec else NoFeedback(device)

@@ -1,0 +1,61 @@
+"""The coordinator's sockets: it turns what arrives on them into events."""
+
+import time
+from collections.abc import Callable
+
+from ps import messages as m
+from ps.coordinator.world import Event, Lost, Member, Received
+from ps.messages import Payload
+from ps.net.addresses import is_loopback
+from ps.net.link import Link
+
+
+class ControlServer:
+    """Each node has one link for orders, and dials another to hand in parts of checkpoints."""
+
+    def __init__(
+        self,
+        post: Callable[[Event], None],
+        store: Callable[[m.SnapshotPart | m.Excerpt, Payload], None],
+    ) -> None:
+        self._post = post
+        self._store = store
+        self._links: dict[Member, Link] = {}
+        self._members: dict[Link, Member] = {}
+        self._outward_host: str | None = None
+
+    def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
+        if link := self._links.get(member):
+            link.send(message, payload)
+
+    def drop(self, member: Member) -> None:
+        if link := self._links.get(member):
+            link.close()
+
+    def listen_host(self, member: Member) -> str:
+        """Where the node's own link to us comes from: an interface that is known to route.
+
+        A node on the driver's host may come over loopback, if the host's name resolves there.
+        Remote peers can reach it as they reach the driver.
+        """
+        link = self._links.get(member)
+        host = link.remote_host if link else ""
+        return self._outward_host if self._outward_host and is_loopback(host) else host
+
+    def received(self, link: Link, message: m.Message, payload: Payload) -> None:
+        if isinstance(message, m.Hello):
+            member = Member(message.rank, message.incarnation)
+            # A speculative twin is left waiting. Were it to finish, Spark would end the original.
+            if self._links.setdefault(member, link) is link:
+                self._members[link] = member
+            if not is_loopback(link.local_host):
+                self._outward_host = link.local_host
+        if isinstance(message, m.SnapshotPart | m.Excerpt):
+            self._store(message, payload)
+        elif link in self._members:
+            self._post(Received(self._members[link], message, payload, time.monotonic()))
+
+    def closed(self, link: Link, reason: str) -> None:
+        if member := self._members.pop(link, None):
+            del self._links[member]
+            self._post(Lost(member, reason, died=not reason.startswith("silent")))

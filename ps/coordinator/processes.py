@@ -1,0 +1,89 @@
+"""A launcher of plain local processes, which runs the mesh where there is no JVM."""
+
+import multiprocessing
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from multiprocessing.process import BaseProcess
+
+import cloudpickle
+import torch
+
+from ps.coordinator.launcher import Report
+from ps.coordinator.world import Lost, Member
+from ps.data.spool import Chunk
+from ps.node.node import run_node
+from ps.node.ticket import Seat, Ticket
+from ps.node.watchdog import kill_with_children
+
+Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one rank, among so many workers
+
+
+class ProcessLauncher:
+    """Tests and benchmarks use it. Nodes fork from a server that has torch imported."""
+
+    def __init__(self, source: Source, workers: int, gpu: str | None = None) -> None:
+        self._source = cloudpickle.dumps(source)
+        self._workers = workers
+        self._gpu = gpu
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__])
+        self._watchers: list[threading.Thread] = []
+        self.processes: dict[int, BaseProcess] = {}
+
+    def hosts(self) -> tuple[str, str]:
+        return "127.0.0.1", "127.0.0.1"
+
+    def choose_workers(self, preferred: int | None) -> int:
+        return self._workers
+
+    def open(self, ticket: Ticket, report: Report) -> None:
+        self._ticket = ticket
+        self._report = report
+
+    def launch(self, workers: int, servers: int, incarnation: int) -> None:
+        self._kill_all()
+        self._workers = workers
+        for rank in range(workers + servers):
+            self.start(Member(rank, incarnation))
+
+    def replace(self, member: Member) -> None:
+        if old := self.processes.pop(member.rank, None):
+            _kill(old)
+        self.start(member)
+
+    def start(self, member: Member) -> None:
+        seat = Seat(*member, socket.gethostname(), executor=str(member.rank), gpu=self._gpu)
+        arguments = (self._ticket, seat, self._source, self._workers)
+        process = self._context.Process(target=_main, args=arguments, daemon=True)
+        process.start()
+        self.processes[member.rank] = process
+        self._watchers.append(threading.Thread(target=self._watch, args=(member, process)))
+        self._watchers[-1].start()
+
+    def is_preparing(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._kill_all()
+        for watcher in self._watchers:
+            watcher.join()
+
+    def _kill_all(self) -> None:
+        while self.processes:
+            _kill(self.processes.popitem()[1])
+
+    def _watch(self, member: Member, process: BaseProcess) -> None:
+        process.join()
+        self._report(Lost(member, f"its process ended with status {process.exitcode}"))
+
+
+def _kill(process: BaseProcess) -> None:
+    if process.pid and process.is_alive():
+        kill_with_children(process.pid)
+
+
+def _main(ticket: Ticket, seat: Seat, source: bytes, workers: int) -> None:
+    torch.set_num_threads(1)
+    rows = cloudpickle.loads(source)(seat.rank, workers)
+    run_node(ticket, seat, rows if seat.rank < workers else None)

@@ -1,0 +1,124 @@
+"""From some rows' columns to what the model and the loss are given."""
+
+import copy
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ps.data.columns import Column, Columns, Ragged, count_rows, role_of
+from ps.errors import SettingsError
+
+Collate = Callable[[dict[str, Any], bool], Any]
+
+
+class Batch(NamedTuple):
+    inputs: Any  # the argument of `forward`, or a dict of its keywords
+    label: Any
+    weight: Tensor | None
+    rows: int
+    host: "Batch | None" = None  # if these tensors are on a GPU: the ones they were copied from
+
+
+@dataclass(frozen=True)
+class Feed:
+    collate: Collate | None = None
+    names: Mapping[str, str] = field(default_factory=dict)  # by key: the columns that it is given
+    named_classes: bool = False  # `predict` turns the label's numbers back into their names
+
+    def __call__(self, columns: Columns, training: bool) -> Batch:
+        label, weight = _gather(columns, "label"), _gather(columns, "weight")
+        if self.collate is None:
+            return Batch(_gather(columns, "features"), label, weight, count_rows(columns))
+        given = _Given((self.names[k], _listed(c)) for k, c in columns.items() if k in self.names)
+        inputs = self.collate(given, training)
+        if isinstance(inputs, tuple) and len(inputs) == 2:
+            inputs, label = inputs[0], self._relabel(label, inputs[1])
+        if not isinstance(inputs, Tensor | np.ndarray | Mapping):
+            raise SettingsError(
+                "collate must return a tensor, a mapping of forward's keywords, or (inputs, "
+                f"label), but it gave the inputs as a {type(inputs).__name__}"
+            )
+        return Batch(_plain(inputs), label, weight, count_rows(columns))
+
+    def _relabel(self, given: Any, made: Any) -> Any:
+        made = torch.tensor(made) if isinstance(made, list) else _plain(made)
+        if self.named_classes and isinstance(made, Tensor) and given is not None:
+            soft = made.numel() != given.numel()
+            if not soft and (made.flatten() != given).any():
+                raise SettingsError(
+                    "collate has changed the classes of a string label, or of one that does not "
+                    "count from 0, so predictions would get the wrong names: list that column "
+                    "under features, and set label=None"
+                )
+        return made
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Through dicts, lists and tuples, which keep their types."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):  # its `batch_sizes` must stay as they are, on the CPU
+        data, _, *orders = value
+        return PackedSequence(function(data), value.batch_sizes, *map_tensors(function, orders))
+    if isinstance(value, dict):
+        items = {key: map_tensors(function, item) for key, item in value.items()}
+        return items if type(value) is dict else _refilled(value, items)
+    if isinstance(value, list | tuple):
+        made = [map_tensors(function, item) for item in value]
+        return type(value)(*made) if hasattr(value, "_fields") else type(value)(made)
+    return value
+
+
+def _refilled(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    twin = copy.copy(mapping)
+    for key, item in items.items():
+        twin[key] = item
+    return twin
+
+
+class _Given(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise SettingsError(
+            f"collate asked for the column {name!r}, but has only {', '.join(self)}. It gets those "
+            "that features and label name, and no label in predict"
+        )
+
+
+def _gather(columns: Columns, role: str) -> Any:
+    """A tensor, a dict of them, or None."""
+    shared: dict[bytes, Tensor] = {}
+
+    def tensor(column: Column) -> Any:
+        if not isinstance(column, Ragged) or column.kind != "numbers":
+            return _listed(column)
+        values, offsets = column.joined()
+        # torch takes ids and their weights for one shape only if they share their offsets.
+        bounds = shared.setdefault(offsets.tobytes(), torch.from_numpy(offsets))
+        return torch.nested.nested_tensor_from_jagged(torch.from_numpy(values), bounds)
+
+    if role in columns:
+        return tensor(columns[role])
+    named = {k.partition(".")[2]: tensor(c) for k, c in columns.items() if role_of(k) == role}
+    return named or None
+
+
+def _listed(column: Column) -> Any:
+    if not isinstance(column, Ragged):
+        return torch.from_numpy(column)
+    if column.kind == "numbers":
+        return [torch.from_numpy(row.copy()) for row in column]
+    if column.kind == "objects":
+        return [pickle.loads(row.data) for row in column]
+    return [str(row.data, "utf-8") if column.kind == "text" else row.tobytes() for row in column]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,111 @@
+"""Getting batches ready before the model asks for them."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ps.data.child import Child
+from ps.data.feed import Batch, Feed, map_tensors
+from ps.data.spool import Partition
+from ps.errors import TrainingError
+from ps.tensors.convert import to_device
+from ps.tensors.seeding import seed_generators
+from ps.tensors.side_stream import open_side_stream
+
+_AHEAD = 2  # batches
+_Fetched = tuple[Batch, list[Tensor]]  # and those of its tensors that are being copied to a GPU
+
+
+class Request(NamedTuple):
+    training: bool  # else the rows are the validation set's
+    rows: NDArray[np.int64] | slice
+    seed: int
+
+
+class Loader:
+    """`collate` runs in a child process, as it may draw random numbers while the model does.
+
+    A thread waits for that child, and copies batches to a GPU. With neither, there is no thread.
+    """
+
+    def __init__(self, feed: Feed, partition: Partition, device: torch.device) -> None:
+        self._feed = feed
+        self._partition = partition
+        self._child = self._fork()
+        self._device = device
+        self._side = open_side_stream(device)
+        self._thread = ThreadPoolExecutor(1, "psmesh-loader")
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end()
+        self._thread.shutdown(cancel_futures=True)
+
+    def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        if self._child or self._side.concurrent:
+            return self._ahead(iter(requests))
+        return map(self._make, requests)
+
+    def in_order(self, training: bool, size: int, seed: int) -> Iterator[Batch]:
+        count = len(self._partition.training if training else self._partition.validation)
+        starts = range(0, count, size)
+        return self.batches(Request(training, slice(i, i + size), seed + i) for i in starts)
+
+    def _ahead(self, requests: Iterator[Request]) -> Iterator[Batch]:
+        waiting = deque(map(self._start, islice(requests, _AHEAD)))
+        while waiting:
+            batch, copies = self._finish(*waiting.popleft())
+            self._side.before_model(copies)
+            waiting.extend(map(self._start, islice(requests, 1)))
+            yield batch
+
+    def _start(self, request: Request) -> tuple[Request, Future[_Fetched]]:
+        return request, self._thread.submit(self._fetch, request)
+
+    def _finish(self, request: Request, started: Future[_Fetched]) -> _Fetched:
+        """A child that has died gets one successor for this batch."""
+        try:
+            return started.result()
+        except ConnectionError:
+            assert self._child
+            self._thread.submit(self._child.end).result()
+            self._child = child = self._fork()
+        try:
+            return self._start(request)[1].result()
+        except ConnectionError:
+            raise TrainingError(
+                f"collate's process died twice on one batch, with status {child and child.end()}: "
+                "look for a crash in a decoder, or a lack of memory"
+            ) from None
+
+    def _fork(self) -> Child[Request, Batch] | None:
+        return Child("collate", self._collate) if self._feed.collate else None
+
+    def _fetch(self, request: Request) -> _Fetched:
+        batch, copies = (self._child or self._make)(request), []
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_nested or tensor.layout != torch.strided:  # the model's thread moves these
+                return tensor
+            copies.append(to_device(tensor, self._device))
+            return copies[-1]
+
+        if self._side.concurrent:
+            with self._side.use():
+                batch = map_tensors(move, batch)._replace(host=batch)
+        return batch, copies
+
+    def _collate(self, request: Request) -> Batch:
+        seed_generators(request.seed)
+        return self._make(request)
+
+    def _make(self, request: Request) -> Batch:
+        spool = self._partition.training if request.training else self._partition.validation
+        return self._feed(spool.take(request.rows), request.training)

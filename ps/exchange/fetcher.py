@@ -1,0 +1,58 @@
+"""Asking the owners of a table for rows, and answering such requests."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ps.messages import Fetch, Fetched, Payload
+from ps.net.frames import frame
+from ps.net.peers import Peers
+from ps.step.forward import outside_forward
+from ps.tables.rows import Ids, from_payload
+from ps.tables.store import RowStore
+from ps.tensors.convert import raw
+
+_HEADER = len(frame(Fetched())[0])
+
+
+class Fetcher:
+    """The asker counts the bytes of both directions, as it knows which belong to training."""
+
+    def __init__(
+        self, store: RowStore, rank: int, peers: Peers, wait: Callable[[Callable[[], object]], None]
+    ) -> None:
+        self._store = store
+        self._rank = rank
+        self._peers = peers
+        self._wait = wait
+        self._answers: dict[int, Payload] = {}
+        self.bytes_sent = 0
+
+    def fetch(self, table: int, ids: Sequence[Ids]) -> Tensor:
+        plan, answers = self._store.plan, self._answers
+        wanted = dict(zip(plan.table_owners, ids, strict=True))
+        asked = [owner for owner, each in wanted.items() if len(each) and owner != self._rank]
+        for owner in asked:
+            self.bytes_sent += self._peers.send(owner, Fetch(table), wanted[owner].data.cast("B"))
+        own = self._store.weights(table, wanted[self._rank]) if self._rank in wanted else None
+        with outside_forward():
+            self._wait(lambda: len(answers) == len(asked))
+        self.bytes_sent += sum(_HEADER + len(answer) for answer in answers.values())
+        found = plan.layout.tables[table]
+        return torch.cat(
+            [
+                own
+                if own is not None and owner == self._rank
+                else from_payload(answers.pop(owner, b""), found, len(each), found.width)
+                for owner, each in wanted.items()
+            ]
+        )
+
+    def receive(self, sender: int, message: Fetch | Fetched, payload: Payload) -> None:
+        if isinstance(message, Fetched):
+            self._answers[sender] = payload
+        else:
+            rows = self._store.weights(message.table, np.frombuffer(payload, np.int64))
+            self._peers.send(sender, Fetched(), raw(rows))

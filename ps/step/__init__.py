@@ -1,0 +1,1 @@
+"""A batch in, a gradient out: the forward pass, losses, metrics, and the replica's backward."""

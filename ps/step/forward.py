@@ -1,0 +1,79 @@
+"""Running the user's model on rows, the same way in training, validation and scoring."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ps.data.feed import Batch, map_tensors
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Outcome(NamedTuple):
+    output: Any
+    label: Any
+    weight: Tensor | None
+    rows: int
+    host: Batch  # the rows on the CPU, where they can be checked and counted with no wait for a GPU
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+
+class Forward:
+    def __init__(self, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+        self._model = model
+        self._device = device
+        self._float = float_type(model)
+        self._half = PRECISIONS[precision]
+
+    def __call__(self, batch: Batch) -> Outcome:
+        inputs = map_tensors(self._as_input, batch.inputs)
+        label, weight = map_tensors(lambda t: t.to(self._device), [batch.label, batch.weight])
+        host = batch.host or batch
+        if batch.rows > 1:
+            return Outcome(self._run(inputs), label, weight, batch.rows, host)
+        with _spare_batch_norm(self._model):
+            output = self._run(inputs)
+        squeezed = isinstance(output, Tensor) and output.shape[:1] != (1,)
+        return Outcome(output.unsqueeze(0) if squeezed else output, label, weight, 1, host)
+
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, self._float if tensor.is_floating_point() else None)
+
+    def _run(self, inputs: Any) -> Any:
+        if self._half is None:
+            return self._call(inputs)
+        with torch.autocast(self._device.type, self._half):
+            output = self._call(inputs)
+        return map_tensors(lambda t: t.float() if t.dtype == self._half else t, output)
+
+    def _call(self, inputs: Any) -> Any:
+        return self._model(**inputs) if isinstance(inputs, dict) else self._model(inputs)
+
+
+@contextmanager
+def outside_forward() -> Iterator[None]:
+    """For a wait in mid-pass: the server works on this thread, and must not feel its autocast."""
+    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+        yield
+
+
+@contextmanager
+def _spare_batch_norm(model: nn.Module) -> Iterator[None]:
+    """One value a channel has no variance, so such a layer uses its running statistics."""
+
+    def choose(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        layer.train(inputs[0].numel() > inputs[0].shape[1])
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm) and layer.training:
+                stack.callback(layer.train)
+                stack.enter_context(layer.register_forward_pre_hook(choose))
+        yield

@@ -1,0 +1,177 @@
+"""The model's parameters as a worker sees them: shards of weights in, shards of gradients out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ps.errors import SettingsError
+from ps.plan.model import Piece, Plan
+from ps.step.lazy_pull import LazyPull
+from ps.tables.lookups import Lookups
+from ps.tables.rows import Values
+
+Emit = Callable[[int, Values, tuple[int, ...]], None]  # shard, gradient, unused pieces
+
+
+class Replica:
+    def __init__(
+        self, model: nn.Module, plan: Plan, rank: int, overlap: bool, lookups: Lookups
+    ) -> None:
+        self._plan = plan
+        self._lookups = lookups
+        self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
+        trained = set(self.parameters)
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter in trained)
+        # Shards hold values row by row. Those of any other layout, such as channels_last, pass
+        # through a copy in that order.
+        self._row_major = {
+            i: p.detach().contiguous()
+            for i, p in enumerate(self.parameters)
+            if not p.is_contiguous()
+        }
+        self._sizes = [[piece.size for piece in shard.pieces] for shard in plan.shards]
+        # Our own shards go last, so that other servers start while we work on these.
+        order = sorted(range(len(plan.shards)), key=lambda i: plan.shards[i].owner == rank)
+        self._piece_counts = {shard: len(self._sizes[shard]) for shard in order}
+        self._targets: dict[int, tuple[list[int], list[Tensor]]] = {}
+        self._shards_of: defaultdict[int, list[int]] = defaultdict(list)
+        for index, shard in enumerate(plan.shards):
+            for piece in shard.pieces:
+                self._shards_of[piece.parameter].append(index)
+        self._emit: Emit | None = None
+        self._missing: dict[int, int] = {}  # by unsent shard: pieces that still lack a gradient
+        self._arrived: set[int] = set()
+        overlap = overlap and plan.overlaps
+        shards = {parameter: self._shards_of[i] for i, parameter in enumerate(self.parameters)}
+        # No row may be fetched until its owner has finished the step before. On a GPU the host's
+        # time is what counts, and watching the forward pass would about double it.
+        lazy = overlap and not plan.table_owners and all(p.is_cpu for p in self.parameters)
+        self.arrivals = LazyPull(model, shards, lazy)
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            for index, parameter in enumerate(self.parameters if overlap else [])
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.clear_gradients()
+        self._lookups.close()
+
+    def write(self, shard: int, weights: Tensor) -> None:
+        torch.split_with_sizes_copy(weights, self._sizes[shard], out=self._weights(shard))
+        for parameter, copy in self._reordered(shard):
+            parameter.copy_(copy)
+
+    def read(self, shard: int) -> Tensor:
+        for parameter, copy in self._reordered(shard):
+            copy.copy_(parameter)
+        return torch.cat(self._weights(shard))
+
+    def _reordered(self, shard: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for piece in self._plan.shards[shard].pieces if self._row_major else ():
+            if piece.parameter in self._row_major:
+                yield self.parameters[piece.parameter].data, self._row_major[piece.parameter]
+
+    def _weights(self, shard: int) -> list[Tensor]:
+        pieces = self._plan.shards[shard].pieces
+        tensors = [self._row_major.get(p.parameter, self.parameters[p.parameter]) for p in pieces]
+        places = [tensor.data_ptr() for tensor in tensors]
+        known, views = self._targets.get(shard, ([], []))
+        if places != known:  # a layer may move its weights, as RNNs do for cuDNN
+            views = [self._view(t.data, p) for t, p in zip(tensors, pieces, strict=True)]
+            self._targets[shard] = places, views
+        return views
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._lookups.clear()
+
+    def scale_gradients(self, factor: float) -> None:
+        if gradients := self._gradients():
+            torch._foreach_mul_(gradients, factor)
+
+    def has_finite_gradients(self) -> bool:
+        """With one wait for the device."""
+        return bool(nn.utils.get_total_norm(self._gradients()).isfinite())
+
+    def _gradients(self) -> list[Tensor]:
+        return [leaf.grad for leaf in self._leaves() if leaf.grad is not None]
+
+    def _leaves(self) -> list[Tensor]:
+        return [*self.parameters, *self._lookups.leaves()]
+
+    def complete(self, loss: Tensor | None, clip_norm: float | None) -> None:
+        """Run a step's last backward pass with nothing emitted, and clip the gradient."""
+        if loss is not None:
+            loss.backward()
+        for parameter in self.parameters:
+            _dense_gradient(parameter)
+        if clip_norm is not None:
+            dense = [p.grad for p in self.parameters if p.grad is not None]
+            norm = nn.utils.get_total_norm([*dense, *self._lookups.summed()])
+            nn.utils.clip_grads_with_norm_(self._leaves(), clip_norm, norm)
+
+    def backward(self, loss: Tensor | None, emit: Emit) -> None:
+        """Run a step's last backward pass, emitting each shard as soon as it is complete."""
+        self._missing = dict(self._piece_counts)
+        self._arrived.clear()
+        if loss is not None:
+            self._emit = emit
+            try:
+                loss.backward()
+            finally:
+                self._emit = None
+        for shard in self._missing:
+            emit(shard, *self._gradient(shard))
+        for index, gradients, unused in self._lookups.by_owner():
+            emit(self._plan.row_shard(index), gradients, unused)
+
+    def _on_gradient(self, index: int, _: Tensor) -> None:
+        if self._emit is None:
+            return
+        if index in self._arrived:
+            raise SettingsError(
+                f"{self._plan.layout.parameters[index].name} got two gradients in one backward "
+                "pass: call torch.utils.checkpoint with use_reentrant=False"
+            )
+        self._arrived.add(index)
+        for shard in self._shards_of[index]:
+            self._missing[shard] -= 1
+            if not self._missing[shard]:
+                del self._missing[shard]
+                self._emit(shard, *self._gradient(shard))
+
+    def _gradient(self, shard: int) -> tuple[Tensor, tuple[int, ...]]:
+        """A shard that is one piece is sent straight from the memory that autograd wrote."""
+        views, unused = [], []
+        for i, piece in enumerate(self._plan.shards[shard].pieces):
+            parameter = self.parameters[piece.parameter]
+            if (gradient := _dense_gradient(parameter)) is None:
+                unused.append(i)
+                views.append(parameter.new_zeros(()).expand(piece.size))
+                continue
+            views.append(self._view(gradient, piece))
+        return views[0] if len(views) == 1 and not unused else torch.cat(views), tuple(unused)
+
+    @staticmethod
+    def _view(tensor: Tensor, piece: Piece) -> Tensor:
+        flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        return flat if piece.size == flat.numel() else flat[piece.start : piece.stop]
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor | None:
+    """In the parameter's own layout, as fused optimizers need it."""
+    gradient = parameter.grad
+    if gradient is not None and (gradient.is_sparse or _order(gradient) != _order(parameter)):
+        parameter.grad = gradient = torch.empty_like(parameter).copy_(gradient.to_dense())
+    return gradient
+
+
+def _order(tensor: Tensor) -> object:
+    return tensor.is_contiguous() or tensor.stride()

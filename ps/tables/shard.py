@@ -1,0 +1,109 @@
+"""One owner's rows of one table, and what it takes to go back or forth between snapshots."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ps.plan.model import Table
+from ps.tables.origin import Origin
+from ps.tables.rows import Ids, Rows
+from ps.tensors.convert import dtype_of
+
+_DRAWN_VALUES = 1 << 16  # at a time, so that the work stays in cache
+
+
+class RowShard:
+    """On the owner, rows change and an undo log remembers. On a keeper, changes wait their turn."""
+
+    def __init__(self, table: Table, index: int, owners: int) -> None:
+        self.table = table
+        self._index, self._owners = index, owners
+        self.values = _reserve(table, table.share(index, owners))
+        self._logs: list[_Undo] = []  # one from each snapshot that may yet be wanted
+        self._places = np.zeros(len(self.values), np.int32)  # in the latest log, counted from 1
+        self.waiting: dict[int, Rows] = {}  # by snapshot
+
+    def begin(self, origin: Origin | None, first_state: float) -> None:
+        self.values[:, 1:] = first_state
+        stride = max(1, _DRAWN_VALUES // self.table.width)
+        for start in range(0, len(self.values) if origin else 0, stride):
+            assert origin
+            block = self.values[start : start + stride, 0]
+            ids = np.arange(start, start + len(block)) * self._owners + self._index
+            block.copy_(origin.rows(ids, self.table.width))
+
+    def weights(self, ids: Ids) -> Tensor:
+        return self.values[:, 0].index_select(0, torch.from_numpy(ids))
+
+    def change(self, ids: Ids, update: Callable[[Tensor], None]) -> None:
+        places = torch.from_numpy(ids)
+        rows, log = self.values.index_select(0, places), self._logs[-1]
+        fresh = np.flatnonzero(self._places[ids] == 0)
+        self._places[ids[fresh]] = 1 + log.count + np.arange(len(fresh))
+        log.add(ids, rows, fresh)
+        update(rows)
+        self._put(ids, rows)
+
+    def mark(self, snapshot: int | None) -> Rows:
+        """Start a new log, and return the rows that have changed since the last one began."""
+        ids = self._logs[-1].ids[: self._logs[-1].count] if self._logs else np.empty(0, np.int64)
+        self._places[ids] = 0
+        self._logs.append(_Undo(snapshot, self.table, len(self.values)))
+        return Rows(ids, self.values.index_select(0, torch.from_numpy(ids)))
+
+    def as_marked(self, start: int, stop: int) -> Tensor:
+        """Rows as they were at the latest mark."""
+        block, places = self.values[start:stop].clone(), self._places[start:stop]
+        if len(changed := np.flatnonzero(places)):
+            block[changed] = self._logs[-1].values[places[changed].astype(np.int64) - 1]
+        return block
+
+    def settle(self, snapshot: int | None) -> None:
+        """Nobody will go back further than this one."""
+        oldest = snapshot or self._logs[-1].snapshot if self._logs else None
+        self._logs = [log for log in self._logs if (log.snapshot or 0) >= (oldest or 0)]
+        if snapshot in self.waiting:
+            self._put(*self.waiting.pop(snapshot))
+
+    def rewind(self, snapshot: int) -> None:
+        self.settle(snapshot)
+        self.waiting.clear()
+        while self._logs:
+            log = self._logs.pop()
+            self._places[log.ids[: log.count]] = 0
+            self._put(log.ids[: log.count], log.values[: log.count])
+
+    def _put(self, ids: Ids, rows: Tensor) -> None:
+        """NumPy copies a row at a time if told that it is one item, and torch a value at a time."""
+        if len(ids):
+            _as_items(self.values).put(ids, _as_items(rows))
+
+
+class _Undo:
+    """Rows as they were at a snapshot. It takes memory only for those that have changed since."""
+
+    def __init__(self, snapshot: int | None, table: Table, rows: int) -> None:
+        self.snapshot = snapshot
+        self.count = 0
+        self.ids = np.empty(rows, np.int64)
+        self.values = _reserve(table, 0 if snapshot is None else rows)
+
+    def add(self, ids: Ids, rows: Tensor, chosen: Ids) -> None:
+        start, self.count = self.count, self.count + len(chosen)
+        self.ids[start : self.count] = ids[chosen]
+        if self.snapshot is not None:
+            out = self.values[start : self.count]
+            torch.index_select(rows, 0, torch.from_numpy(chosen), out=out)
+
+
+def _reserve(table: Table, rows: int) -> Tensor:
+    """Through NumPy, which asks for huge pages: rows are read at random."""
+    memory = torch.from_numpy(np.empty(max(1, rows) * table.row_bytes, np.uint8))
+    return memory.view(dtype_of(table.dtype)).view(-1, table.planes, table.width)[:rows]
+
+
+def _as_items(rows: Tensor) -> np.ndarray:
+    flat = rows.view(len(rows), -1).view(torch.uint8).numpy()
+    return flat.view(f"V{flat.shape[1]}")[:, 0]

@@ -1,0 +1,1 @@
+"""Tensors as bytes and files, the second CUDA stream, and seeded random numbers."""

@@ -1,0 +1,43 @@
+"""Repeatable random numbers: the global generators that the user's code draws from, and a hash."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_CPU = torch.device("cpu")
+_SEEDING = threading.RLock()  # the generators are global, and two fits may start at once
+
+
+def seed_generators(seed: int, device: torch.device = _CPU) -> None:
+    """torch's, on the CPU and on `device`; NumPy's; and Python's."""
+    torch.default_generator.manual_seed(seed % 2**64)  # torch.manual_seed is far slower
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """The generators are left as they were found."""
+    with _SEEDING, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        of_numpy, of_python = np.random.get_state(), random.getstate()
+        seed_generators(seed, device)
+        try:
+            yield
+        finally:
+            np.random.set_state(of_numpy)
+            random.setstate(of_python)
+
+
+def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function. Stored fingerprints and tables' first values depend on it."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,109 @@
+"""Sending a trained model to the executors. Large tables go as a file, which they map."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from pyspark import Broadcast, SparkContext, SparkFiles, TaskContext
+from torch import nn
+
+from ps.model.copies import copy_but, skeleton
+from ps.model.shipping import module_path, pickle_code, unpickle_code
+from ps.node.device import choose_device
+from ps.state.storage import Folder
+from ps.step.forward import Forward
+from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
+from ps.tables.remote import check_ids
+from ps.tensors.files import map_safetensors, stream_safetensors
+from spark_jobs.launch.slots import has_executors
+from spark_jobs.launch.task import claim_resources
+from spark_jobs.scoring.saved import Trained
+
+
+@dataclass(frozen=True)
+class ModelBroadcast:
+    """Parcels of equal models are equal."""
+
+    digest: str
+    tables: str | None  # a path or, if executors have fetched the file, its name
+    pickled: "Broadcast[bytes]" = field(compare=False)
+    path: tuple[str, ...] = field(compare=False)
+
+    @classmethod
+    def of(cls, trained: Trained, context: SparkContext) -> "ModelBroadcast":
+        model, found, tables = skeleton(trained.model), find_tables(trained.model), None
+        if large := large_tables(trained.model):
+            put_tables(model, {name: stand_in(name, found[name]) for name in large})
+            tables = _share(large, context)
+        pickled = pickle_code(replace(trained, model=model, history=[], memos={}))
+        digest = hashlib.sha256(pickled).hexdigest()
+        if trained.memos.get("sent", [None])[0] != (key := (context.applicationId, digest)):
+            trained.memos["sent"] = key, context.broadcast(pickled)
+        return cls(digest, tables, trained.memos["sent"][1], module_path())
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Trained, Forward]]:
+        """The model is on the task's GPU until the block ends. The process keeps it on the CPU."""
+        trained, gpu = _unpickle(self), claim_resources(_turn())
+        on_cpu = self.tables or trained.usage.device == "cpu"  # a mapped table can stay on disk
+        device = choose_device("cpu" if on_cpu else "auto", gpu, rank=0)
+        model = trained.model
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            model = copy_but(model, model.parameters()).to(device)
+        if trained.objective:
+            trained.objective.to(device)
+        try:
+            yield trained, Forward(model, device)
+        finally:
+            if device.type == "cuda":
+                model.to_empty(device="meta")
+
+
+@functools.cache  # so that a process keeps to one GPU
+def _turn() -> int:
+    context = TaskContext.get()
+    assert context is not None
+    return context.partitionId()
+
+
+def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
+    """The file lies in the application's own temporary folder, which goes when that ends.
+
+    It is named after its content, since nothing else tells whether the user has changed a row.
+    """
+    digest = hashlib.sha256()
+    for piece in stream_safetensors(tables):
+        digest.update(piece)
+    name = f"psmesh-{digest.hexdigest()}.safetensors"
+    if not os.path.exists(path := os.path.join(context._temp_dir, name)):
+        Folder.at(context._temp_dir).write(name, stream_safetensors(tables), durable=False)
+    if not has_executors(context):
+        return path
+    if not any(uri.endswith(name) for uri in context.listFiles):
+        context.addFile(path)
+    return name
+
+
+@functools.lru_cache(maxsize=1)  # a Python worker is reused, and loads the model once
+def _unpickle(parcel: ModelBroadcast) -> Trained:
+    trained: Trained = unpickle_code(parcel.pickled.value, parcel.path)
+    if parcel.tables:
+        with open(SparkFiles.get(parcel.tables), "rb") as file:
+            put_tables(trained.model, map_safetensors(file))
+    for name, layers in find_tables(trained.model).items():
+        for layer in layers:
+            layer.register_forward_pre_hook(partial(_check_ids, name), with_kwargs=True)
+    trained.model.eval()
+    return trained
+
+
+def _check_ids(name: str, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    ids = args[0] if args else kwargs["input"]
+    check_ids(ids.values() if ids.is_nested else ids, layer.num_embeddings, f"the table {name}")

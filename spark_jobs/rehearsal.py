@@ -23,6 +23,7 @@ from ps.tensors.seeding import seeded
 from spark_jobs.columns.inputs import Inputs, label_kind, make_feed, of_role
 from spark_jobs.columns.sample import Sample, is_one_number, own_classes, take_sample
 from spark_jobs.launch import slots
+from spark_jobs.spark_internals import registered_slots
 
 log = logging.getLogger("psmesh")
 
@@ -82,7 +83,7 @@ def read_output(
 def await_executor(frame: DataFrame, mesh: Mesh) -> None:
     """Spark would let a job wait for ever. With dynamic allocation, the job calls an executor."""
     context, deadline = frame.sparkSession.sparkContext, time.monotonic() + mesh.start_timeout
-    while not slots.is_dynamic(context) and not slots.registered(context):
+    while not slots.is_dynamic(context) and not registered_slots(context):
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"after start_timeout={mesh.start_timeout:g} s, Spark has no task slot: give it "

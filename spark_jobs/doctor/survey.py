@@ -26,6 +26,7 @@ from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts
 from spark_jobs.launch.jobs import Job, end_all
 from spark_jobs.launch.python import map_batches
+from spark_jobs.spark_internals import registered_slots
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Survey:
         most = 2 if slots.is_dynamic(context) else float("inf")
         expected = max(1, int(min(most, slots.Slots.of(context).count)))
         while time.monotonic() < deadline:
-            self._launch(max(expected, slots.registered(context)) - self.launched)
+            self._launch(max(expected, registered_slots(context)) - self.launched)
             if len(found) >= self.launched:
                 break
             if heard := self._hear():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 from urllib.parse import unquote
 
 from py4j.protocol import Py4JJavaError
@@ -11,7 +10,7 @@ from pyspark.sql import SparkSession
 
 from ps import DataError
 from spark_jobs.job.formats import format_of
-from spark_jobs.launch.hadoop import hadoop_settings
+from spark_jobs.spark_internals import file_system, hadoop_path
 
 _LOGS = {  # a pattern for each, from the table's root
     "Delta": "_delta_log",
@@ -42,14 +41,12 @@ def check_no_log(spark: SparkSession, path: str, files: Sequence[str]) -> None:
 def _find_log(spark: SparkSession, files: Sequence[str]) -> str | None:
     if any(re.search(_HIVE_FOLDER, file) for file in files):
         return "Hive ACID"
-    jvm: Any = spark._jvm
-    hadoop_path = jvm.org.apache.hadoop.fs.Path
-    system = hadoop_path(files[0]).getFileSystem(hadoop_settings(spark))
+    system = file_system(spark, hadoop_path(spark, files[0]))
     for folder in _possible_roots(files):
         literal = re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", folder)
         for kind, pattern in _LOGS.items():
             with suppress(Py4JJavaError):  # a folder further up may be closed to us
-                if system.globStatus(hadoop_path(f"{literal}/{pattern}")):
+                if system.globStatus(hadoop_path(spark, f"{literal}/{pattern}")):
                     return kind
     return None
 

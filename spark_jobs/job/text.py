@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from pyspark.errors import PySparkException
@@ -15,9 +14,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
+from spark_jobs import spark_internals
 from spark_jobs.columns.select import quoted
 from spark_jobs.job.formats import LISTING, Options
-from spark_jobs.launch.hadoop import hadoop_settings
 
 MALFORMED = "psmesh_malformed"
 DROP = "To leave such rows out, set the option mode to dropmalformed"
@@ -62,14 +61,10 @@ class Sample(NamedTuple):
 
 def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[Sample]:
     """The start of each file, opened and unpacked as Spark does it."""
-    jvm: Any = spark._jvm
-    settings, streams = hadoop_settings(spark), jvm.org.apache.spark.sql.execution.datasources
-    open_file, hadoop_path = streams.CodecStreams.createInputStream, jvm.org.apache.hadoop.fs.Path
-    decode = jvm.org.apache.commons.io.IOUtils.toString
+    read_bytes, decode = spark_internals.file_reader(spark), spark_internals.text_decoder(spark)
 
     def read(size: int, file: str) -> Sample:
-        with closing(open_file(settings, hadoop_path(file))) as stream:
-            data = bytes(stream.readNBytes(size))
+        data = read_bytes(file, size)
         encoding = options.get("encoding") or _WIDE.get(json.detect_encoding(data))
         text = decode(data, encoding or "UTF-8").removeprefix("\ufeff")
         return Sample(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)

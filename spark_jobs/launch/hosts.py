@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from spark_jobs import spark_internals
 from spark_jobs.launch.jobs import Job
 from spark_jobs.launch.slots import has_executors, is_local
 
 log = logging.getLogger("psmesh")
 
-_ATTEMPTS = 100  # of one task: more than Spark makes
 # Seconds. Were Spark to give up on the question first, it would look answered.
 _MOST_PATIENCE = 15.0
 
@@ -35,45 +35,30 @@ def drop_silent_executors(context: Any, jobs: Sequence[Job], heartbeat_timeout: 
     if not jobs or not has_executors(context):
         return
     patience = min(heartbeat_timeout / 2, _MOST_PATIENCE)
-    spark = context._jsc.sc()
-    store = spark.statusStore()
-    hosts = {
-        task.host()
-        for job in jobs
-        for stage in job.stages(slice(-1, None))
-        for task in _listed(store.taskList(stage.stageId(), stage.currentAttemptId(), _ATTEMPTS))
-    }
-    executors = _executors(spark)
-    silent = _silent(spark, [name for name, host in executors.items() if host in hosts], patience)
+    hosts: set[str] = set()
+    for job in jobs:
+        for stage in spark_internals.tagged_stages(context, job.tag, slice(-1, None)):
+            hosts |= spark_internals.stage_hosts(context, stage)
+    executors = spark_internals.executor_hosts(context)
+    silent = _silent(context, [name for name, host in executors.items() if host in hosts], patience)
     for name in silent:
         why = f"executor {name} on {executors[name]} has not answered for {patience:g} s"
         log.warning("%s, so Spark is told to replace it", why)
         # With its host named, Spark also forgets what a shuffle service there had of its output.
         whole_host = all(n in silent for n, host in executors.items() if host == executors[name])
-        host = context._jvm.scala.Option.apply(executors[name] if whole_host else None)
-        reason = context._jvm.org.apache.spark.scheduler.ExecutorProcessLost(why, host, False)
-        spark.killAndReplaceExecutor(name)  # these two are what Spark's own timeout does
-        spark.schedulerBackend().removeExecutor(name, reason)
+        lost_host = executors[name] if whole_host else None
+        spark_internals.replace_executor(context, name, why, lost_host)
     deadline = time.monotonic() + patience
-    while silent & _executors(spark).keys() and time.monotonic() < deadline:
+    while silent & spark_internals.executor_hosts(context).keys() and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
-def _executors(spark: Any) -> dict[str, str]:
-    """The host of each."""
-    return {
-        each.id(): each.hostPort().rpartition(":")[0]
-        for each in _listed(spark.statusStore().executorList(True))
-        if each.id() != "driver"
-    }
-
-
-def _silent(spark: Any, executors: list[str], patience: float) -> set[str]:
-    """A thread dump is the one question that Spark puts to a single executor on request."""
+def _silent(context: Any, executors: list[str], patience: float) -> set[str]:
+    """The executors that do not answer within `patience` seconds."""
 
     def ask(name: str) -> None:
         with suppress(Exception):  # the JVM has stopped while this waited
-            spark.getExecutorThreadDump(name)
+            spark_internals.ping_executor(context, name)
 
     asking = {name: threading.Thread(target=ask, args=(name,), daemon=True) for name in executors}
     for thread in asking.values():
@@ -82,7 +67,3 @@ def _silent(spark: Any, executors: list[str], patience: float) -> set[str]:
     for thread in asking.values():
         thread.join(max(0, deadline - time.monotonic()))
     return {name for name, thread in asking.items() if thread.is_alive()}
-
-
-def _listed(sequence: Any) -> list[Any]:
-    return [sequence.apply(i) for i in range(sequence.size())]

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,12 +20,12 @@ class Job:
 
     def __init__(self, context: Any, title: str, work: Callable[["Job"], None]) -> None:
         self.cancelled = threading.Event()
-        self._tag = f"psmesh-{secrets.token_hex(8)}"
+        self.tag = f"psmesh-{secrets.token_hex(8)}"
         self._context = context
 
         def run() -> None:
             with suppress(Exception):  # then the JVM is gone, and `work` is about to say so
-                context.addJobTag(self._tag)
+                context.addJobTag(self.tag)
                 context.setJobDescription(f"psmesh {title}")
             work(self)
 
@@ -39,22 +39,13 @@ class Job:
 
     def stop_tagging(self) -> None:
         """Call it on this job's thread before starting other jobs, which would inherit the tag."""
-        self._context.removeJobTag(self._tag)
+        self._context.removeJobTag(self.tag)
 
     def cancel(self) -> None:
         self.cancelled.set()
         if self.thread.is_alive():
             with suppress(Exception):  # no JVM, no job
-                self._context.cancelJobsWithTag(self._tag)
-
-    def stages(self, part: slice) -> Iterator[Any]:
-        """A `SparkStageInfo` for this part of each job's stages. The last is the job's own."""
-        tracker = self._context._jsc.sc().statusTracker()
-        for number in tracker.getJobIdsForTag(self._tag):
-            found = tracker.getJobInfo(number)
-            for stage in sorted(found.get().stageIds())[part] if found.isDefined() else []:
-                if (info := tracker.getStageInfo(stage)).isDefined():
-                    yield info.get()
+                self._context.cancelJobsWithTag(self.tag)
 
 
 def end_all(jobs: Sequence[Job]) -> None:

@@ -20,7 +20,7 @@ from ps import DataError, Mesh, MeshError
 from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
 from ps.node.ticket import Ticket
-from spark_jobs import failures
+from spark_jobs import failures, spark_internals
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
@@ -121,25 +121,22 @@ class SparkLauncher:
             if not job.cancelled.is_set():
                 self._report(error if isinstance(error, MeshError) else failures.translate(error))
 
-    def _tasks(self, rows: DataFrame, decoder: Decoder | None) -> Any:
+    def _tasks(self, rows: DataFrame, decoder: Decoder | None, profile: Any = None) -> Any:
         task = partial(node_task, self._ticket, decoder)
-        return map_batches(rows, task, "nothing boolean")._jdf.toJavaRDD()
+        return spark_internals.java_rdd(map_batches(rows, task, "nothing boolean"), profile)
 
     def _server_partitions(self, servers: int) -> list[tuple[Any, int]]:
         if not servers:
             return []
-        rdd = self._tasks(self._rows.sparkSession.range(servers, numPartitions=servers), None)
-        if profile := slots.profile_without_gpu(self._context):
-            rdd = rdd.withResources(profile._java_resource_profile)
+        rows = self._rows.sparkSession.range(servers, numPartitions=servers)
+        rdd = self._tasks(rows, None, slots.profile_without_gpu(self._context))
         return [(rdd, i) for i in range(servers)]
 
     def _run_node(self, member: Member, job: Job) -> None:
         outcome: Lost | Exception = Lost(member, "its task ended")
         try:
             self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
-            partitions = self._context._gateway.new_array(self._context._jvm.int, 1)
-            rdd, partitions[0] = self._partitions[member.rank]
-            rdd.collectPartitions(partitions)
+            spark_internals.run_partition(self._context, *self._partitions[member.rank])
         except Exception as error:
             passing = failures.is_passing(error)
             outcome = (
@@ -150,8 +147,9 @@ class SparkLauncher:
 
     def _upstream_is_running(self) -> bool:
         """Has a task been started in any stage of ours, other than a node's own?"""
-        return any(
-            stage.numActiveTasks()
-            for rank, job in list(self._current.items())
-            for stage in job.stages(slice(None if rank == _PREPARE else -1))
-        )
+        for rank, job in list(self._current.items()):
+            upstream = slice(None if rank == _PREPARE else -1)
+            stages = spark_internals.tagged_stages(self._context, job.tag, upstream)
+            if any(stage.numActiveTasks() for stage in stages):
+                return True
+        return False

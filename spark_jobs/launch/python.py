@@ -14,6 +14,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructType
 
 from spark_jobs.launch.slots import has_executors, is_local
+from spark_jobs.spark_internals import task_python
 
 Function = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
@@ -63,13 +64,7 @@ def map_rows(
 def _our_python(frame: DataFrame) -> Iterator[None]:
     """In local mode tasks get this interpreter, not the `python3` on PATH, which may lack us."""
     context = frame.sparkSession.sparkContext
-    with _SWAPPING:
-        python, environment = context.pythonExec, context.environment
-        if is_local(context) and "PYSPARK_PYTHON" not in os.environ:
-            context.pythonExec = sys.executable
-        if not has_executors(context):
-            context.environment = {**environment, OWNS_HOST: "1"}
-        try:
-            yield
-        finally:
-            context.pythonExec, context.environment = python, environment
+    ours = is_local(context) and "PYSPARK_PYTHON" not in os.environ
+    variables = {} if has_executors(context) else {OWNS_HOST: "1"}
+    with _SWAPPING, task_python(context, sys.executable if ours else None, variables):
+        yield

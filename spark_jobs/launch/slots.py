@@ -9,6 +9,7 @@ from pyspark import SparkContext
 from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 
 from ps import Mesh, SettingsError
+from spark_jobs.spark_internals import registered_slots
 
 _ROWS_PER_WORKER = 32  # with a smaller share of a batch, a worker costs more than it gives
 
@@ -29,7 +30,7 @@ class Slots:
         def number(key: str, default: float = 0) -> float:
             return float(conf.get(key) or default)
 
-        present = registered(context)
+        present = registered_slots(context)
         simulated = re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", str(context.master))
         if not has_executors(context):
             return cls(present, exact=True)
@@ -48,12 +49,6 @@ class Slots:
             executors = number("spark.dynamicAllocation.maxExecutors", max(1, executors, *first))
         count = max(present, int(executors) * each)
         return cls(count, False, count // max(1, each) * (any_kind - each))
-
-
-def registered(context: SparkContext) -> int:
-    """The slots of the executors that are there now, busy or not."""
-    jvm = context._jsc.sc()
-    return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
 
 
 def is_dynamic(context: SparkContext) -> bool:

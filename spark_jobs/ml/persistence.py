@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
@@ -23,6 +24,7 @@ from pyspark.sql import SparkSession
 from ps import SettingsError, StorageError
 from ps.model.shipping import pickle_code, unpickle_code
 from spark_jobs.failures import summary
+from spark_jobs.spark_internals import file_system, hadoop_path
 
 FORMAT = 1
 _FILES = "data"  # beside Spark's `metadata`
@@ -103,12 +105,10 @@ class _Place:
     """A stage's folder, as Hadoop sees it. `Folder` would pass over `fs.defaultFS`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:
-        jvm: Any = spark._jvm
-        self._path = jvm.org.apache.hadoop.fs.Path
+        self._path = partial(hadoop_path, spark)
         self._root = self._path(path)
         self._files = self._path(self._root, _FILES)
-        settings = spark._jsparkSession.sessionState().newHadoopConf()
-        self._system = self._root.getFileSystem(settings)
+        self._system = file_system(spark, self._root)
 
     def exists(self) -> bool:
         return bool(self._system.exists(self._root))

@@ -24,6 +24,7 @@ from ps.tensors.files import map_safetensors, stream_safetensors
 from spark_jobs.launch.slots import has_executors
 from spark_jobs.launch.task import claim_resources
 from spark_jobs.scoring.saved import Trained
+from spark_jobs.spark_internals import temp_dir
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _turn() -> int:
     return context.partitionId()
 
 
-def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
+def _share(tables: dict[str, nn.Parameter], context: SparkContext) -> str:
     """The file lies in the application's own temporary folder, which goes when that ends.
 
     It is named after its content, since nothing else tells whether the user has changed a row.
@@ -82,8 +83,9 @@ def _share(tables: dict[str, nn.Parameter], context: Any) -> str:
     for piece in stream_safetensors(tables):
         digest.update(piece)
     name = f"psmesh-{digest.hexdigest()}.safetensors"
-    if not os.path.exists(path := os.path.join(context._temp_dir, name)):
-        Folder.at(context._temp_dir).write(name, stream_safetensors(tables), durable=False)
+    folder = temp_dir(context)
+    if not os.path.exists(path := os.path.join(folder, name)):
+        Folder.at(folder).write(name, stream_safetensors(tables), durable=False)
     if not has_executors(context):
         return path
     if not any(uri.endswith(name) for uri in context.listFiles):

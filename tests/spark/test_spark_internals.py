@@ -1,0 +1,43 @@
+import gzip
+import os
+
+from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
+
+from spark_jobs import spark_internals as internals
+
+
+def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
+    context, file = spark.sparkContext, tmp_path / "text.gz"
+    file.write_bytes(gzip.compress("déjà vu".encode("latin-1")))
+    path = internals.hadoop_path(spark, str(tmp_path), file.name)
+    assert internals.file_system(spark, path).exists(path)
+    data = internals.file_reader(spark)(str(file), 4)
+    assert internals.text_decoder(spark)(data, "ISO-8859-1") == "déjà"
+    assert internals.hadoop_setting("fs.defaultFS") == "file:///"
+    assert os.path.isdir(internals.temp_dir(context))
+
+    with internals.task_python(context, "/another/python", {"MARK": "1"}):
+        function = context.range(1).map(str)._jrdd.rdd().func()
+    assert (function.pythonExec(), function.envVars()["MARK"]) == ("/another/python", "1")
+    assert "MARK" not in context.environment
+
+    context.addJobTag("internals")
+    try:
+        internals.run_partition(context, internals.java_rdd(spark.range(3, numPartitions=3)), 1)
+    finally:
+        context.removeJobTag("internals")
+    context._jsc.sc().listenerBus().waitUntilEmpty()
+    (stage,) = internals.tagged_stages(context, "internals", slice(None))
+    assert (stage.numTasks(), stage.numActiveTasks()) == (1, 0)
+    assert len(internals.stage_hosts(context, stage)) == 1
+    assert internals.registered_slots(context) == 4
+    assert internals.executor_hosts(context) == {}
+    internals.ping_executor(context, "driver")
+
+    # Local mode has no executor to replace and no profiles. The tests on clusters use both.
+    assert ResourceProfileBuilder().require(TaskResourceRequests()).build._java_resource_profile
+    backend = context._jvm.java.lang.Class.forName(
+        "org.apache.spark.scheduler.cluster.CoarseGrainedSchedulerBackend"
+    )
+    assert "removeExecutor" in {method.getName() for method in backend.getMethods()}
+    assert not context._jsc.sc().killAndReplaceExecutor("none")

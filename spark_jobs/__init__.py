@@ -24,22 +24,18 @@ __all__ = [
     "load",
 ]
 
-_HOMES = {
-    "EarlyStopping": "trainer",
-    "MLflow": "tracking",
-    "Result": "result",
-    "TensorBoard": "tracking",
-    "TorchClassifier": "ml.estimators",
-    "TorchClassifierModel": "ml.models",
-    "TorchRegressor": "ml.estimators",
-    "TorchRegressorModel": "ml.models",
-    "Trainer": "trainer",
-    "load": "result",
+_EXPORTS = {  # by module
+    "ml.estimators": ("TorchClassifier", "TorchRegressor"),
+    "ml.models": ("TorchClassifierModel", "TorchRegressorModel"),
+    "result": ("Result", "load"),
+    "tracking": ("MLflow", "TensorBoard"),
+    "trainer": ("EarlyStopping", "Trainer"),
 }
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that neither `psmesh --help` nor an executor pays for the rest."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ps import DataError, MeshError, SettingsError
+from spark_jobs.job.file import read_job
 from spark_jobs.job.formats import Reading, parse_options
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -45,8 +46,6 @@ def psmesh() -> None:
 @app.command()
 def train(job: JobFile, options: SparkOptions = None, overrides: Overrides = None) -> None:
     """Train the model that a job file describes."""
-    from spark_jobs.job.file import read_job
-
     tables = read_job(job, overrides or ())
     from spark_jobs.job.run import train_job
 
@@ -73,7 +72,7 @@ def predict(
     from spark_jobs.job.outputs import Output
 
     output = Output.at(target, output_format)
-    from spark_jobs.job.score import predict_job
+    from spark_jobs.job.run import predict_job
     from spark_jobs.job.session import find_modules, spark_session
 
     find_modules()
@@ -92,7 +91,7 @@ def evaluate(
 ) -> None:
     """Print the model's loss and metrics on the rows of INPUT."""
     reading = Reading.of(format, parse_options(reader_options or ()))
-    from spark_jobs.job.score import evaluate_job
+    from spark_jobs.job.run import evaluate_job
     from spark_jobs.job.session import find_modules, spark_session
 
     find_modules()
@@ -121,8 +120,6 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print every node, as JSON.")] = False,
 ) -> None:
     """Show the mesh that a job would get, and its cost. Starts no cluster."""
-    from spark_jobs.job.file import read_job
-
     tables = read_job(job, overrides or ())
     from spark_jobs.job.run import plan_job
 

@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 
-def hadoop_path(session: Any, *parts: Any) -> Any:
-    return session._jvm.org.apache.hadoop.fs.Path(*parts)
+def hadoop_path_class(session: Any) -> Any:
+    return session._jvm.org.apache.hadoop.fs.Path
 
 
 def file_system(session: Any, path: Any) -> Any:
-    """The Hadoop `FileSystem` that Spark's readers would use for a `hadoop_path`."""
+    """The Hadoop `FileSystem` that Spark's readers would use for a Hadoop `Path`."""
     return path.getFileSystem(_hadoop_conf(session))
 
 
@@ -24,9 +24,9 @@ def hadoop_setting(name: str) -> str | None:
 
 def file_reader(session: Any) -> Callable[[str, int], bytes]:
     """Returns `read(file, size)`, which gives a file's first bytes, decompressed as by Spark."""
-    conf, apache = _hadoop_conf(session), session._jvm.org.apache
-    open_file = apache.spark.sql.execution.datasources.CodecStreams.createInputStream
-    make_path = apache.hadoop.fs.Path  # found once, as each dot is a call to the JVM
+    conf, make_path = _hadoop_conf(session), hadoop_path_class(session)
+    sources = session._jvm.org.apache.spark.sql.execution.datasources
+    open_file = sources.CodecStreams.createInputStream
 
     def read(file: str, size: int) -> bytes:
         with closing(open_file(conf, make_path(file))) as stream:

@@ -13,6 +13,7 @@ from ps.state.locations import resolve
 from ps.state.progress import Record
 from spark_jobs.report.records import numbers
 
+_MLFLOW_REFUSES = re.compile(r"[^\w\-. /]")  # in a metric's name
 _UNLOGGED = ("step", "worker_seconds")  # the x-axis; and what grows with the number of workers
 
 
@@ -76,7 +77,7 @@ class MLflow:
         self._step = record["step"]
         now = int(time.time() * 1000)
         metrics = [
-            self._mlflow.entities.Metric(_mlflow_name(name), value, now, record["step"])
+            self._mlflow.entities.Metric(_MLFLOW_REFUSES.sub("_", name), value, now, record["step"])
             for name, value in _scalars(record).items()
         ]
         with _failing("MLflow"):
@@ -114,11 +115,6 @@ def _require(owner: str, library: str) -> Any:
 def _scalars(record: Mapping[str, Any]) -> dict[str, float]:
     logged = {key: value for key, value in record.items() if key not in _UNLOGGED}
     return dict(pair for key, value in logged.items() for pair in numbers(key, value))
-
-
-def _mlflow_name(name: str) -> str:
-    """MLflow refuses other characters."""
-    return re.sub(r"[^\w\-. /]", "_", name)
 
 
 @contextmanager

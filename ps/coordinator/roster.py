@@ -25,7 +25,7 @@ class Roster:
     def __init__(self, world: World, servers: int) -> None:
         self._servers = servers
         self._world = world
-        self._incarnation = 0
+        self.latest_incarnation = 0
         self._waiting_since = 0.0
         self.places: list[Place] = []
         self.workers = 0
@@ -35,30 +35,26 @@ class Roster:
     def launch(self, workers: int) -> None:
         for place in self.places:
             self._world.drop(place.member)
-        self._incarnation += 1
+        self.latest_incarnation += 1
         self.workers = workers
         self.places = [
-            Place(Member(rank, self._incarnation), role)
+            Place(Member(rank, self.latest_incarnation), role)
             for rank, role in enumerate(["worker"] * workers + ["server"] * self._servers)
         ]
         self.absent = set(range(len(self.places)))
         self.loading = set(self.absent)
-        self._world.launch(workers, self._incarnation)
+        self._world.launch(workers, self.latest_incarnation)
         self._waiting_since = self._world.now()  # a launcher's own start is no wait for a slot
 
     def replace(self, rank: int) -> None:
         old = self.places[rank]
         self._world.drop(old.member)
-        self._incarnation += 1
-        self.places[rank] = Place(Member(rank, self._incarnation), old.role, old.census)
+        self.latest_incarnation += 1
+        self.places[rank] = Place(Member(rank, self.latest_incarnation), old.role, old.census)
         self._waiting_since = self._world.now()
         self.absent.add(rank)
         self.loading.add(rank)
         self._world.replace(self.places[rank].member)
-
-    @property
-    def latest_incarnation(self) -> int:
-        return self._incarnation
 
     def holds(self, member: Member) -> bool:
         return 0 <= member.rank < len(self.places) and self.places[member.rank].member == member

@@ -32,16 +32,11 @@ class Rounds:
         payload: Payload | Callable[[int], Payload] = b"",
     ) -> Script[list[tuple[D, Payload]]]:
         """`order` and `payload` may be functions of the rank. Answers come in order of rank."""
-        return self.ask_some(
-            answer,
-            {
-                rank: (
-                    order(rank) if callable(order) else order,
-                    payload(rank) if callable(payload) else payload,
-                )
-                for rank in range(len(self._roster.places))
-            },
-        )
+        orders = {}
+        for rank in range(len(self._roster.places)):
+            message = order(rank) if callable(order) else order
+            orders[rank] = message, payload(rank) if callable(payload) else payload
+        return self.ask_some(answer, orders)
 
     def ask_some(
         self, answer: type[D], orders: Mapping[int, tuple[Message, Payload]]

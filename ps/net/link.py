@@ -19,6 +19,7 @@ from ps.net.trust import handshake
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _FIRST = sys.maxsize  # nothing may pass the handshake, or what has waited for it
+_MORE: int = getattr(socket, "MSG_MORE", 0)
 _TLS_WRITE = 1 << 18  # a TLS write reports no progress until all of it is out
 
 
@@ -184,6 +185,3 @@ class Link:
     def _deliver(self, message: Message, payload: Payload) -> None:
         if not isinstance(message, Ping):
             self.handler.received(self, message, payload)
-
-
-_MORE: int = getattr(socket, "MSG_MORE", 0)

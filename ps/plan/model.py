@@ -136,11 +136,9 @@ class Plan(Struct, frozen=True, dict=True):
     def children(self, owner: int, rank: int) -> Sequence[int]:
         if owner in self.trees:
             return self.trees[owner].children.get(rank, ())
-        return (
-            [*range(min(rank, self.workers)), *range(rank + 1, self.workers)]
-            if rank == owner
-            else ()
-        )
+        if rank != owner:
+            return ()
+        return [*range(min(rank, self.workers)), *range(rank + 1, self.workers)]
 
     def bytes(self, shard: Shard) -> int:
         return shard.size * self.layout.parameters[shard.pieces[0].parameter].itemsize

@@ -18,6 +18,7 @@ from ps.solvers.models import Linear
 from ps.solvers.solver import Memory, Solver
 
 _SINGULAR = 1e-13  # the least eigenvalue, once the Hessian is scaled to a diagonal of ones
+_IN_PART = "the classes are separable in part, as when a feature's value occurs in one class alone"
 
 
 class _Totals(NamedTuple):
@@ -128,9 +129,6 @@ class Logistic(_Newton):
     def _singular(self, direction: Tensor, memory: Memory) -> DataError:
         """If it was not at first, then all the rows that span some direction are split off."""
         return _separable(_IN_PART) if memory else super()._singular(direction, memory)
-
-
-_IN_PART = "the classes are separable in part, as when a feature's value occurs in one class alone"
 
 
 def _gram(rows: Tensor) -> Tensor:

@@ -103,7 +103,8 @@ class Checkpoint:
         return tensors
 
     def state(self) -> State:
-        return State.join(self._parts(), self.manifest.plan)
+        plan = self.manifest.plan
+        return State.join((self._load(part_file(rank)) for rank in range(plan.nodes)), plan)
 
     def blocks(self, only: int | None = None) -> Iterator[Block]:
         """Of the tables, or of `only` one, in order. Each is read when it is asked for."""
@@ -111,9 +112,6 @@ class Checkpoint:
         for table, start in sorted((int(each[1]), int(each[2])) for each in found if each):
             if only in (None, table):
                 yield Block(table, start, self._load(block_file(table, start)))
-
-    def _parts(self) -> Iterator[Any]:
-        return (self._load(part_file(rank)) for rank in range(self.manifest.plan.nodes))
 
     def _load(self, name: str) -> Any:
         data = self.folder.read(name)

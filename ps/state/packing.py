@@ -58,6 +58,5 @@ def _rebuild(node: Any, tensors: dict[str, Tensor]) -> Any:
         return node
     if "tensor" in node:
         return tensors[node["tensor"]]
-    return (tuple if "tuple" in node else dict)(
-        _rebuild(node.get("tuple", node.get("dict")), tensors)
-    )
+    kind = tuple if "tuple" in node else dict
+    return kind(_rebuild(node.get("tuple", node.get("dict")), tensors))

@@ -119,10 +119,8 @@ class RowStore:
             return raw(self.own[order.table].as_marked(order.start, order.stop))
 
     def _reserve(self, owner: int) -> list[RowShard]:
-        owners = self.plan.table_owners
-        return [
-            RowShard(table, owners.index(owner), len(owners)) for table in self.plan.layout.tables
-        ]
+        owners, tables = self.plan.table_owners, self.plan.layout.tables
+        return [RowShard(table, owners.index(owner), len(owners)) for table in tables]
 
     def _drop_all_but(self, owners: Collection[int]) -> None:
         for owner in self._held.keys() - {self._rank, *owners}:

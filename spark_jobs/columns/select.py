@@ -46,9 +46,8 @@ def name_columns(
 
 
 def _keyed(role: str, names: object) -> dict[str, Names]:
-    several = isinstance(names, Mapping) and names and all(isinstance(key, str) for key in names)
     keyed: dict[str, Any] = {role: names}
-    if several and isinstance(names, Mapping):
+    if isinstance(names, Mapping) and names and all(isinstance(key, str) for key in names):
         keyed = {f"{role}.{key}": each for key, each in names.items()}
     for each in keyed.values():
         listed = each if isinstance(each, list | tuple) and each else [each]
@@ -81,7 +80,8 @@ def describe_inputs(
         role, joined, columns = role_of(key), not isinstance(names, str), _listed(names)
         types = [find(frame, columns[0]).dataType for frame in frames]
         flags = role == "label" and all(isinstance(kind, T.BooleanType) for kind in types)
-        whole = not joined and role != "weight" and (flags or all(map(_is_integral, types)))
+        integers = all(isinstance(_leaf(kind), T.IntegralType) for kind in types)
+        whole = not joined and role != "weight" and (flags or integers)
         made = Input(columns, joined, "int64" if whole else float_type, types[0].simpleString())
         if role == "label" and not joined and made.source == "string":
             made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
@@ -208,7 +208,7 @@ def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
             return column
         problem = f"the model was trained on {wanted.source}"
     elif wanted.ragged == "objects":
-        if _family(kind.simpleString()) == _family(wanted.source):
+        if kind.simpleString().partition("<")[0] == wanted.source.partition("<")[0]:  # any fields
             return hashable(column, kind)
         problem = f"the model was trained on {wanted.source}"
     elif wanted.ragged and not (isinstance(kind, T.ArrayType) and kind.elementType == leaf):
@@ -237,17 +237,8 @@ def _classes(frame: DataFrame, name: str) -> tuple[str, ...]:
     return tuple(sorted(row[0] for row in rows))
 
 
-def _family(name: str) -> str:
-    """Such as "struct", for a struct of any fields."""
-    return name.partition("<")[0]
-
-
 def _is_numeric(kind: T.DataType) -> bool:
     return kind.simpleString() == "vector" or isinstance(_leaf(kind), T.NumericType | T.BooleanType)
-
-
-def _is_integral(kind: T.DataType) -> bool:
-    return isinstance(_leaf(kind), T.IntegralType)
 
 
 def _leaf(kind: T.DataType) -> T.DataType:
@@ -255,6 +246,6 @@ def _leaf(kind: T.DataType) -> T.DataType:
 
 
 def _with_leaf(kind: T.DataType, leaf: T.DataType) -> T.DataType:
-    return (
-        T.ArrayType(_with_leaf(kind.elementType, leaf)) if isinstance(kind, T.ArrayType) else leaf
-    )
+    if isinstance(kind, T.ArrayType):
+        return T.ArrayType(_with_leaf(kind.elementType, leaf))
+    return leaf

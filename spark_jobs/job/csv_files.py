@@ -12,20 +12,12 @@ from pyspark.sql import types as T
 
 from ps import DataError, SettingsError
 from spark_jobs.columns.select import quoted
+from spark_jobs.job import text
 from spark_jobs.job.cells import Needs, with_types
 from spark_jobs.job.dialect import Head, detect, has_header, split
 from spark_jobs.job.formats import Options
 from spark_jobs.job.numbers import is_number
-from spark_jobs.job.text import (
-    DROP,
-    MALFORMED,
-    marked_rows,
-    merged,
-    read_samples,
-    short,
-    stated_schema,
-    suspect_row,
-)
+from spark_jobs.job.text import DROP, MALFORMED, merged, short
 
 _DEFAULTS = {
     "header": "true",
@@ -40,7 +32,7 @@ _TOTAL = r"(?i)^(grand |sub)?(totals?|sum):?$"
 def read_csv(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
     heads, options = _look(spark, path, given, needs)
     decimal = options.pop("decimal", None)
-    stated = stated_schema(spark, options.pop("schema", None))
+    stated = text.stated_schema(spark, options.pop("schema", None))
     titled = any(head.titles for head in heads)
     if titled and options.get("inferSchema", "").lower() == "true":
         raise SettingsError(f"{path} has lines above its header, so leave out inferSchema")
@@ -56,7 +48,7 @@ def read_csv(spark: SparkSession, path: str, given: Options, needs: Needs) -> Da
     ours = [f.name for f in schema if decimal == "," and isinstance(f.dataType, T.FractionalType)]
     schema = merged(schema, _text_columns(ours))
     fixed = {name.lower() for name in stated.names} - {name.lower() for name in ours}
-    rows = marked_rows(spark, path, "csv", options, schema)
+    rows = text.marked_rows(spark, path, "csv", options, schema)
     if titled:
         rows = rows.where(~_is_title(path, heads, options, schema.names))
     _check_rows(rows, path, options, schema, fixed)
@@ -70,7 +62,7 @@ def _look(
 ) -> tuple[list[Head], Options]:
     """Each file's titles and header, and the options that suit the first file."""
     heads, found = [], None
-    for sample in read_samples(spark, path, given):
+    for sample in text.read_samples(spark, path, given):
         if (head := Head.of(sample, given, needs.columns)).lines:
             found = detect(sample, head) if found is None else found
             heads.append(replace(head, lines=head.lines[:1]))
@@ -96,8 +88,8 @@ def _is_title(path: str, heads: Sequence[Head], options: Options, names: Sequenc
     lines = {line.strip() for line in titles + [h.lines[0] for h in heads if has_header(options)]}
     cells = F.concat_ws("\x01", *(F.nullif(F.trim(quoted(name)), F.lit("")) for name in names))
     parsed = cells.isin(["\x01".join(filter(None, split(line, options))) for line in lines])
-    text = F.regexp_replace(MALFORMED, "^[\\s\ufeff]+|\\s+$", "")
-    return parsed | F.coalesce(text.isin(list(lines)), F.lit(False))
+    unparsed = F.regexp_replace(MALFORMED, "^[\\s\ufeff]+|\\s+$", "")
+    return parsed | F.coalesce(unparsed.isin(list(lines)), F.lit(False))
 
 
 def _check_headers(path: str, heads: Sequence[Head], options: Options, needs: Needs) -> None:
@@ -134,7 +126,7 @@ def _check_rows(
     # Spark's own files have \" for a quote. Read with another escape, such a cell keeps its quotes.
     cells = F.array([quoted(name).cast("string") for name in schema.names])
     escaped = F.exists(cells, lambda cell: cell.startswith('"') & cell.contains('\\"'))
-    row = suspect_row(rows, path, options, total | escaped)
+    row = text.suspect_row(rows, path, options, total | escaped)
     if row is None:
         return
     if not row[MALFORMED] and re.match(_TOTAL, str(row[0])):

@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of this
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"\.(?:{_KEY_PART}\.){{{MAX_KEY_PARTS - 1}}}")
+_BACKSLASHES = "write a path with forward slashes, or between single quotes"
 
 
 def read_job(path: Path, overrides: Sequence[str] = ()) -> Tables:
@@ -93,6 +94,3 @@ def _check_text(table: dict[str, Any], where: str) -> None:
             raise SettingsError(
                 f"{where} {key} = {value!r} has a control character; {_BACKSLASHES}"
             )
-
-
-_BACKSLASHES = "write a path with forward slashes, or between single quotes"

@@ -100,16 +100,11 @@ class Reading:
     def options_for(self, format: str) -> Options:
         return {name: value for name, value in self.options.items() if name in _OPTIONS[format]}
 
-    def listing(self) -> Options:
-        """The options that choose among the files at a path."""
-        return {name: value for name, value in self.options.items() if name in LISTING}
-
 
 def _unknown(option: str, format: str | None) -> SettingsError:
     if other := difflib.get_close_matches(option.lower(), _ELSEWHERE, cutoff=0.8):
         return SettingsError(
             f"unknown reader option {option!r}; did you mean {_ELSEWHERE[other[0]]!r}?"
         )
-    return checks.unknown(
-        "reader option", option, _OPTIONS.get(format or "", OPTION_NAMES.values())
-    )
+    known = _OPTIONS.get(format or "", OPTION_NAMES.values())
+    return checks.unknown("reader option", option, known)

@@ -6,32 +6,23 @@ from pyspark.sql import types as T
 
 from ps import DataError
 from spark_jobs.columns.select import quoted
+from spark_jobs.job import text
 from spark_jobs.job.cells import Needs, with_types
 from spark_jobs.job.formats import Options
-from spark_jobs.job.text import (
-    DROP,
-    MALFORMED,
-    Sample,
-    marked_rows,
-    merged,
-    read_samples,
-    short,
-    stated_schema,
-    suspect_row,
-)
+from spark_jobs.job.text import DROP, MALFORMED, Sample, short
 
 _SECOND_OBJECT = r'\}\s*\{\s*"[^"]*"\s*:'
 
 
 def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
     options = dict(given)
-    stated = stated_schema(spark, options.pop("schema", None))
+    stated = text.stated_schema(spark, options.pop("schema", None))
     missing = options.pop("nullValue", None)
     options |= _layout(spark, path, options)
-    lenient = {**options, "mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
-    schema = merged(spark.read.options(**lenient).json(path).drop(MALFORMED).schema, stated)
-    rows = marked_rows(spark, path, "json", options, schema)
-    if row := suspect_row(rows, path, options, F.lit(False)):
+    found = spark.read.options(**options | text.LENIENT).json(path).drop(MALFORMED).schema
+    schema = text.merged(found, stated)
+    rows = text.marked_rows(spark, path, "json", options, schema)
+    if row := text.suspect_row(rows, path, options, F.lit(False)):
         fits = " that fits the schema" * bool(stated)
         raise DataError(
             f"{path} has a line that is not one JSON object{fits}: {short(row[MALFORMED])}. "
@@ -53,7 +44,8 @@ def _layout(spark: SparkSession, path: str, options: Options) -> Options:
         line, end, _ = sample.text.lstrip().partition("\n")
         return line.strip() if end else line[:1] + "]"  # of one line, only the start matters
 
-    starts = [first_line(each) for each in read_samples(spark, path, options) if each.text.strip()]
+    samples = text.read_samples(spark, path, options)
+    starts = [first_line(each) for each in samples if each.text.strip()]
     if not starts:
         raise DataError(f"{path} is empty")
     arrays = all(line.startswith("[") and not line.endswith("]") for line in starts)

@@ -12,7 +12,7 @@ from ps.tables.layers import find_tables
 from spark_jobs.job.data import describe_data
 from spark_jobs.job.file import Tables
 from spark_jobs.job.formats import OPTION_NAMES
-from spark_jobs.scoring.builders import Builder, check_arguments, import_name
+from spark_jobs.scoring.builders import Builder, check_arguments, import_name, subclasses_in
 from spark_jobs.trainer import SETTINGS, Trainer
 
 _MODELS = {
@@ -106,11 +106,7 @@ def _model(table: Mapping[str, Any]) -> Builder:
 
 def _class(title: str, table: Mapping[str, Any], base: type, module: Any) -> tuple[Any, Any]:
     name, arguments = _split(table, title)
-    known = {
-        key: value
-        for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, base) and value is not base
-    }
+    known = subclasses_in(module, base)
     found = import_name(name) if ":" in name else known[checks.one_of(title, name, known)]
     check_arguments(name, found, arguments)
     return found, arguments

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from urllib.parse import unquote
 
+from py4j.protocol import Py4JJavaError
 from pyspark.sql import DataFrame, SparkSession
 
 from ps import DataError, SettingsError
@@ -11,9 +14,18 @@ from spark_jobs.job.cells import Needs
 from spark_jobs.job.csv_files import read_csv
 from spark_jobs.job.formats import FORMATS, Options, Reading, format_of
 from spark_jobs.job.json_files import read_json
-from spark_jobs.job.table_logs import check_no_log
+from spark_jobs.job.text import input_files
+from spark_jobs.spark_internals import file_system, hadoop_path_class
 
 TABLE = "table:"
+
+_LOGS = {  # a pattern for each, from the table's root
+    "Delta": "_delta_log",
+    "Iceberg": "metadata/*.metadata.json*",
+    "Hudi": ".hoodie",
+    "Paimon": "snapshot/snapshot-[0-9]*",
+}
+_HIVE_FOLDER = r"/(base_\d{7}|(delete_)?delta_\d{7,}_\d{7,})[^/]*/"
 
 
 def read_sources(
@@ -39,7 +51,7 @@ def list_files(spark: SparkSession, path: str, options: Options) -> list[str] | 
     """The files that Spark would read there. None if there is no such path."""
     try:
         with plain_spark_errors():
-            return spark.read.format("binaryFile").options(**options).load(path).inputFiles()
+            return input_files(spark, path, options)
     except DataError as error:
         if "PATH_NOT_FOUND" in str(error):
             return None
@@ -47,10 +59,10 @@ def list_files(spark: SparkSession, path: str, options: Options) -> list[str] | 
 
 
 def _format(spark: SparkSession, path: str, reading: Reading) -> str:
-    files = list_files(spark, path, reading.listing())
+    files = list_files(spark, path, reading.options)
     if files is None:
         raise DataError(f"cannot read {path!r}: the path does not exist")
-    check_no_log(spark, path, files)
+    _refuse_table_formats(spark, path, files)
     if not files:
         raise DataError(
             f"{path} has no file to read. Spark passes over names that begin with '.' or '_', and "
@@ -100,3 +112,42 @@ def _read_libsvm(
             limit = "numFeatures is" if stated else "the model takes"
             raise DataError(f"{path} has a feature of index {index}, but {limit} {width}")
     return {path: read(path, numFeatures=width or max(highest.values())) for path in paths}
+
+
+def _refuse_table_formats(spark: SparkSession, path: str, files: Sequence[str]) -> None:
+    """Such a table keeps the files of rows that were deleted or replaced, and Spark's plain
+    readers would take those too. A single file that is named in full is the user's own choice."""
+    files = [unquote(file) for file in files]
+    tables = [file for file in files if format_of(file) in (None, "parquet", "orc")]
+    named = [file.rpartition("/")[2] for file in files] == [path.rpartition("/")[2]]
+    if named or (files and not tables):
+        return
+    if kind := _find_log(spark, tables or [f"{path.rstrip('/')}/"]):
+        name = "delta.`PATH`" if kind == "Delta" else "db.name"
+        raise DataError(
+            f"{path} holds files of a table in {kind} format, and only its log says which of them "
+            f"count. Give Spark the {kind} connector and read 'table:{name}', or export the "
+            "table to Parquet"
+        )
+
+
+def _find_log(spark: SparkSession, files: Sequence[str]) -> str | None:
+    if any(re.search(_HIVE_FOLDER, file) for file in files):
+        return "Hive ACID"
+    hadoop_path = hadoop_path_class(spark)
+    system = file_system(spark, hadoop_path(files[0]))
+    for folder in _possible_roots(files):
+        literal = re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", folder)
+        for kind, pattern in _LOGS.items():
+            with suppress(Py4JJavaError):  # a folder further up may be closed to us
+                if system.globStatus(hadoop_path(f"{literal}/{pattern}")):
+                    return kind
+    return None
+
+
+def _possible_roots(files: Sequence[str]) -> list[str]:
+    """Every folder above the files but those of partitions, the deepest first."""
+    folders = {file.rpartition("/")[0] for file in files}
+    above = {f[: slash.start()] for f in folders for slash in re.finditer(r"(?<![:/])/|$", f)}
+    roots = [folder for folder in above if folder and "=" not in folder.rpartition("/")[2]]
+    return sorted(roots, key=len, reverse=True)

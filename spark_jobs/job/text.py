@@ -19,6 +19,7 @@ from spark_jobs.columns.select import quoted
 from spark_jobs.job.formats import LISTING, Options
 
 MALFORMED = "psmesh_malformed"
+LENIENT = {"mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
 DROP = "To leave such rows out, set the option mode to dropmalformed"
 
 _SAMPLE_BYTES = 1 << 18
@@ -46,9 +47,8 @@ def merged(found: T.StructType, stated: T.StructType) -> T.StructType:
         if name.lower() not in names:
             raise checks.unknown("column in the schema", name, found.names)
     types = {field.name.lower(): field.dataType for field in stated}
-    return T.StructType(
-        [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in found]
-    )
+    fields = [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in found]
+    return T.StructType(fields)
 
 
 class Sample(NamedTuple):
@@ -57,6 +57,11 @@ class Sample(NamedTuple):
     name: str
     text: str  # with "\n" for every kind of line end
     encoding: str | None  # None for UTF-8, if the user has not named it
+
+
+def input_files(spark: SparkSession, path: str, options: Options) -> list[str]:
+    listing = {name: value for name, value in options.items() if name in LISTING}
+    return spark.read.format("binaryFile").options(**listing).load(path).inputFiles()
 
 
 def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[Sample]:
@@ -69,9 +74,7 @@ def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[S
         text = decode(data, encoding or "UTF-8").removeprefix("\ufeff")
         return Sample(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)
 
-    listing = {name: value for name, value in options.items() if name in LISTING}
-    found = spark.read.format("binaryFile").options(**listing).load(path).inputFiles()
-    files = sorted(map(unquote, found))
+    files = sorted(map(unquote, input_files(spark, path, options)))
     yield (first := read(_SAMPLE_BYTES, files[0]))
     longest = max(map(len, first.text.split("\n")))
     briefly = partial(read, min(_SAMPLE_BYTES, 8192 + 4 * longest))  # enough for a header
@@ -84,11 +87,10 @@ def marked_rows(
     spark: SparkSession, path: str, format: str, options: Options, schema: T.StructType
 ) -> DataFrame:
     """All rows. One that does not parse has its text in the column `MALFORMED`."""
-    lenient = {**options, "mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
     # Spark refuses to read the malformed rows alone, as it would if no row had parsed.
     fields = schema.fields or [T.StructField("absent", T.StringType())]
     marked = T.StructType([*fields, T.StructField(MALFORMED, T.StringType())])
-    return spark.read.format(format).options(**lenient).schema(marked).load(path)
+    return spark.read.format(format).options(**options | LENIENT).schema(marked).load(path)
 
 
 def suspect_row(rows: DataFrame, path: str, options: Options, odd: Column) -> Row | None:

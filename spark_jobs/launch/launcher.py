@@ -59,9 +59,8 @@ class SparkLauncher:
     def launch(self, workers: int, servers: int, incarnation: int) -> None:
         with self._lock:
             ended = self._cancel(*self._current)
-            self._start(
-                _PREPARE, "rows", partial(self._prepare, workers, servers, incarnation), ended
-            )
+            work = partial(self._prepare, workers, servers, incarnation)
+            self._start(_PREPARE, "rows", work, ended)
 
     def replace(self, member: Member) -> None:
         with self._lock:
@@ -138,10 +137,10 @@ class SparkLauncher:
             self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
             spark_internals.run_partition(self._context, *self._partitions[member.rank])
         except Exception as error:
-            passing = failures.is_passing(error)
-            outcome = (
-                Lost(member, failures.summary(error)) if passing else failures.translate(error)
-            )
+            if failures.is_passing(error):
+                outcome = Lost(member, failures.summary(error))
+            else:
+                outcome = failures.translate(error)
         if not job.cancelled.is_set():
             self._report(outcome)
 

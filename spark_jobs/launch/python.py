@@ -16,7 +16,8 @@ from pyspark.sql.types import StructType
 from spark_jobs.launch.slots import has_executors, is_local
 from spark_jobs.spark_internals import task_python
 
-Function = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+Batches = Iterable[pa.RecordBatch]
+Function = Callable[[Batches], Iterator[pa.RecordBatch]]
 
 OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager shares out GPUs
 _SWAPPING = threading.Lock()

@@ -110,9 +110,8 @@ class Gate:
     ) -> None:
         with self._changed:
             while fit not in self._taken and self._taken and not give_up.is_set():
-                all_workers, all_servers = map(
-                    sum, zip((workers, servers), *self._taken.values(), strict=True)
-                )
+                all_workers = workers + sum(taken for taken, _ in self._taken.values())
+                all_servers = servers + sum(taken for _, taken in self._taken.values())
                 if all_workers <= slots.for_workers(all_servers):
                     break
                 self._changed.wait(0.2)

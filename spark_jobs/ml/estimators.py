@@ -4,17 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from pyspark.ml import Estimator
-from pyspark.sql import DataFrame
+from pyspark.ml.linalg import Vector
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
 from torch import nn
 
-from ps import Mesh, SettingsError, TrainingError
+from ps import DataError, Mesh, SettingsError, TrainingError
 from ps.model.copies import build_model
 from ps.spec import paired_optimizers
 from ps.step.forward import float_type
 from ps.step.meaning import logits
-from spark_jobs.ml import rows
+from spark_jobs.columns.select import find, quoted
+from spark_jobs.failures import plain_spark_errors
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
 from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model
 from spark_jobs.ml.persistence import Stored
@@ -42,7 +47,7 @@ class _TorchEstimator(EstimatorParams, Stored):
             metrics=[metric],
             mesh=self._mesh(),
         )
-        return trainer.fit(*rows.split(frame, indicator)) if indicator else trainer.fit(frame)
+        return trainer.fit(*_split(frame, indicator)) if indicator else trainer.fit(frame)
 
     def _model(self) -> Model:
         if not self.isSet(self.model):
@@ -83,14 +88,14 @@ class TorchClassifier(_TorchEstimator, ClassifierParams, Estimator[TorchClassifi
     """
 
     def _fit(self, dataset: DataFrame) -> TorchClassifierModel:
-        checked = rows.with_classes(dataset, self.getLabelCol())
+        checked = _with_classes(dataset, self.getLabelCol())
         result = self._train(checked, self._loss(dataset), "accuracy")
         return TorchClassifierModel._of(self, result)
 
     def _loss(self, frame: DataFrame) -> str:
         """Only running the model tells how many logits it gives."""
         model, name = build_model(self._model(), self.getSeed()).eval(), self.getFeaturesCol()
-        batch = rows.sample(frame, name, float_type(model))
+        batch = _sample(frame, name, float_type(model))
         if batch is None:
             return "cross_entropy"  # and `Trainer` will say what is wrong with the rows
         try:
@@ -117,3 +122,53 @@ class TorchRegressor(_TorchEstimator, Estimator[TorchRegressorModel]):
 
     def _fit(self, dataset: DataFrame) -> TorchRegressorModel:
         return TorchRegressorModel._of(self, self._train(dataset, "mse", "rmse"))
+
+
+def _split(frame: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
+    """The training rows, and those that `indicator` holds out."""
+    held, kind = _column(frame, indicator)
+    if not isinstance(kind, T.BooleanType):
+        raise DataError(
+            f"column {indicator!r} has type {kind.simpleString()}, but validationIndicatorCol "
+            "must be boolean: cast it"
+        )
+    problem = f"column {indicator!r} holds a null: make it false to train on the row, else true"
+    held = F.coalesce(held, F.raise_error(problem))
+    return frame.where(~held), frame.where(held)
+
+
+def _with_classes(frame: DataFrame, name: str) -> DataFrame:
+    """`frame`, but reading it fails at a fractional label, which `bce` would take for a chance."""
+    label, kind = _column(frame, name)
+    if not isinstance(kind, T.NumericType | T.BooleanType):
+        raise DataError(
+            f"column {name!r} has type {kind.simpleString()}, but a classifier's label is the "
+            "number of a class, from 0: make one with StringIndexer"
+        )
+    if not isinstance(kind, T.FractionalType):
+        return frame
+    words = F.lit(f"column {name!r} holds "), label.cast("string"), F.lit(", which is not a class")
+    return frame.where(F.when(label % 1 != 0, F.raise_error(F.concat(*words))).otherwise(True))
+
+
+def _sample(frame: DataFrame, name: str, floats: torch.dtype) -> torch.Tensor | None:
+    """A batch of the first row that holds something, twice. None if that is not numbers."""
+    values, kind = _column(frame, name)
+    filled = F.size(values) > 0 if isinstance(kind, T.ArrayType) else values.isNotNull()
+    with plain_spark_errors():
+        row = frame.where(filled).select(values).first()
+    if row is None:
+        return None
+    value: Any = row[0].toArray() if isinstance(row[0], Vector) else row[0]
+    try:
+        pair = np.array([value, value])
+        if pair.dtype.kind == "i":
+            return torch.from_numpy(pair)
+        return torch.from_numpy(pair.astype(float)).to(floats)
+    except (TypeError, ValueError):
+        return None
+
+
+def _column(frame: DataFrame, name: str) -> tuple[Column, T.DataType]:
+    field = find(frame, name)
+    return quoted(field.name), field.dataType

@@ -18,15 +18,12 @@ from pyspark.ml.param.shared import (
 from torch import nn
 
 from ps import Mesh, SettingsError, checks
+from spark_jobs.scoring.builders import subclasses_in
 
 Model = nn.Module | Callable[[], nn.Module]
 Optimizer = str | Callable[[nn.Module], Any]
 
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    name: kind
-    for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]
-}
+OPTIMIZERS = subclasses_in(torch.optim, torch.optim.Optimizer)
 
 
 def _model(name: str, value: object) -> object:

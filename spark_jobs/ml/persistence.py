@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
@@ -24,7 +23,7 @@ from pyspark.sql import SparkSession
 from ps import SettingsError, StorageError
 from ps.model.shipping import pickle_code, unpickle_code
 from spark_jobs.failures import summary
-from spark_jobs.spark_internals import file_system, hadoop_path
+from spark_jobs.spark_internals import file_system, hadoop_path_class
 
 FORMAT = 1
 _FILES = "data"  # beside Spark's `metadata`
@@ -46,7 +45,7 @@ class Stored(Params, MLReadable[Any], MLWritable):
         return {}
 
     def _read_files(self, folder: Path, metadata: dict[str, Any]) -> None:
-        pass
+        """Reads back what `_write_files` wrote."""
 
 
 S = TypeVar("S", bound=Stored)
@@ -105,7 +104,7 @@ class _Place:
     """A stage's folder, as Hadoop sees it. `Folder` would pass over `fs.defaultFS`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:
-        self._path = partial(hadoop_path, spark)
+        self._path = hadoop_path_class(spark)
         self._root = self._path(path)
         self._files = self._path(self._root, _FILES)
         self._system = file_system(spark, self._root)

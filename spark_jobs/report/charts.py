@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from ps.state.progress import Record
 from spark_jobs.report.records import number, numbers
-from spark_jobs.report.units import brief
 
 Point = tuple[float, float]
 Series = dict[str, list[Point]]
@@ -54,7 +53,7 @@ class Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         values = (n * self._gap for n in range(self._first, self._last + 1))
-        return [(self.place(value), brief(value)) for value in values]
+        return [(self.place(value), _tick_label(value)) for value in values]
 
 
 class Charts:
@@ -106,3 +105,11 @@ class Charts:
         ]
         recoveries = [x.place(step) for step, record in self._records if record.get("recoveries")]
         yield Chart(title, curves, len(series) - len(shown), x.ticks(), y.ticks(), recoveries)
+
+
+def _tick_label(value: float) -> str:
+    """For an axis: short, but with enough digits to tell close ticks apart."""
+    for factor, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if factor <= abs(value) < factor * 1000:
+            return f"{value / factor:.6g}{prefix}"
+    return f"{value:.6g}"

@@ -45,16 +45,15 @@ def _flat(entries: Entries) -> Diagram:
 def _tree(parents: tuple[int, ...]) -> Diagram:
     children = Tree(parents).children
     ranks, rows = children.get(-1, []), list[dict[int | None, Dot]]()
-    links = []
+    links: list[tuple[Dot, Dot]] = []
     while ranks and len(rows) < _MOST_ROWS:
         row = _row(ranks, len(rows), "worker" if rows else "owner")
         if rows:
             above = rows[-1]
-            pairs = dict.fromkeys(
+            links += dict.fromkeys(
                 (above.get(parents[rank]) or above[None], row.get(rank) or row[None])
                 for rank in ranks
             )
-            links += list(pairs)
         rows.append(row)
         ranks = [child for rank in ranks for child in children.get(rank, [])]
     caption = "Sums flow up a tree to each owner, and weights down. This is the first tree"

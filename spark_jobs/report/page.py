@@ -1,23 +1,34 @@
 """Filling the page. The template escapes every value, so users' text stays text."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 from rich.filesize import decimal
 
 from ps import MeshError
-from ps.state.journal import Entries
+from ps.state.journal import Entries, Node
 from ps.state.progress import Record, returned
 from ps.state.storage import Folder
 from spark_jobs.report import charts
 from spark_jobs.report.diagram import draw_mesh
-from spark_jobs.report.phases import PHASES, mean_bar, worker_bars
 from spark_jobs.report.records import number, read_records, total
-from spark_jobs.report.units import duration, figure
 
 FILE = "report.html"
+PHASES = ("data", "compute", "codec", "waiting")
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    host: str
+    seconds: dict[str, float]  # by phase
+
+    def share(self, phase: str) -> float:
+        return self.seconds[phase] / (sum(self.seconds.values()) or 1)
 
 
 def write_report(folder: Folder) -> None:
@@ -34,9 +45,9 @@ def render_report(folder: Folder) -> bytes:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": figure, "duration": duration, "size": decimal}
+    environment.filters |= {"figure": _figure, "duration": _duration, "size": decimal}
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    curves, workers = charts.Charts(records), worker_bars(records, entries.nodes)
+    curves, workers = charts.Charts(records), _worker_bars(records, entries.nodes)
     page = template.render(
         name=folder.label.rpartition("/")[2],
         folder=folder.label,
@@ -47,7 +58,9 @@ def render_report(folder: Folder) -> bytes:
         speed_charts=list(curves.speeds()),
         plot=charts,
         phases=PHASES,
-        mean=mean_bar(records),
+        mean=Bar(
+            "mean worker", "", {phase: total(records, f"{phase}_seconds") for phase in PHASES}
+        ),
         workers=workers,
         busiest=sorted(workers, key=lambda bar: bar.share("waiting")),
         entries=entries,
@@ -59,20 +72,45 @@ def render_report(folder: Folder) -> bytes:
 
 def _scores(record: Record) -> dict[str, str]:
     scores = {k: number(v) for k, v in record.items() if k == "loss" or k.startswith("val_")}
-    return {name: figure(value) for name, value in scores.items() if value is not None}
+    return {name: _figure(value) for name, value in scores.items() if value is not None}
 
 
 def _totals(records: Sequence[Record]) -> dict[str, str]:
     seconds = total(records, "seconds")
     totals = {
-        "epochs": figure(number(records[-1].get("epoch")) or 0),
-        "steps": figure(total(records, "steps")),
-        "time in steps": duration(seconds),
-        "rows a second": figure(total(records, "rows") / seconds if seconds else 0),
+        "epochs": _figure(number(records[-1].get("epoch")) or 0),
+        "steps": _figure(total(records, "steps")),
+        "time in steps": _duration(seconds),
+        "rows a second": _figure(total(records, "rows") / seconds if seconds else 0),
         "exchanged": decimal(int(total(records, "bytes_sent"))),
         "in snapshots": decimal(int(total(records, "snapshot_bytes"))),
-        "recoveries": figure(total(records, "recoveries")),
+        "recoveries": _figure(total(records, "recoveries")),
     }
     if skipped := number(records[-1].get("skipped")):
-        totals["invalid rows skipped"] = figure(skipped)
+        totals["invalid rows skipped"] = _figure(skipped)
     return totals
+
+
+def _worker_bars(records: Sequence[Record], nodes: Sequence[Node]) -> list[Bar]:
+    """By rank. None for records that hold only the mean."""
+    spent: dict[int, list[Record]] = defaultdict(list)
+    for record in records:
+        workers = record.get("worker_seconds")
+        for rank, phases in enumerate(workers if isinstance(workers, list) else ()):
+            spent[rank].append(phases if isinstance(phases, dict) else {})
+    hosts = {rank: node.host for rank, node in enumerate(nodes) if node.role == "worker"}
+    return [
+        Bar(f"worker {rank}", hosts.get(rank, ""), {phase: total(each, phase) for phase in PHASES})
+        for rank, each in spent.items()
+    ]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.3g} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -57,3 +57,7 @@ def check_arguments(owner: str, function: Callable[..., Any], given: Mapping[str
     parameters = inspect.signature(function).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         checks.keywords(owner, given, parameters)
+
+
+def subclasses_in(module: object, base: type) -> dict[str, Any]:
+    return {k: v for k, v in vars(module).items() if isinstance(v, type) and base in v.__mro__[1:]}

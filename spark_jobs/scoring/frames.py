@@ -25,11 +25,11 @@ from ps.step.metrics import Scores, needs_classes
 from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
-from spark_jobs.launch.python import map_batches, map_rows
+from spark_jobs.launch.python import Batches, map_batches, map_rows
 from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.predictions import Output, essence, predictions, widened
 from spark_jobs.scoring.saved import Trained
-from spark_jobs.scoring.tasks import ANSWER, Batches, Scorer, answer
+from spark_jobs.scoring.tasks import ANSWER, Scorer, answer
 
 _SCORES = "psmesh_scores"
 _SAMPLED_ROWS = 8

@@ -1,6 +1,6 @@
 """On the executors: predictions and scores for a partition's rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +16,10 @@ from ps.step.meaning import Meaning
 from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
+from spark_jobs.launch.python import Batches
 from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.predictions import conform, essence, predictions
 from spark_jobs.scoring.saved import Trained
-
-Batches = Iterable[pa.RecordBatch]
 
 ANSWER = "answer binary, kind string, text string"
 

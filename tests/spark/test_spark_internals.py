@@ -9,7 +9,7 @@ from spark_jobs import spark_internals as internals
 def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
     context, file = spark.sparkContext, tmp_path / "text.gz"
     file.write_bytes(gzip.compress("déjà vu".encode("latin-1")))
-    path = internals.hadoop_path(spark, str(tmp_path), file.name)
+    path = internals.hadoop_path_class(spark)(str(tmp_path), file.name)
     assert internals.file_system(spark, path).exists(path)
     data = internals.file_reader(spark)(str(file), 4)
     assert internals.text_decoder(spark)(data, "ISO-8859-1") == "déjà"

@@ -9,7 +9,7 @@ import typer
 
 from ps import DataError, MeshError, SettingsError
 from spark_jobs.job.file import read_job
-from spark_jobs.job.formats import Reading, parse_options
+from spark_jobs.job.formats import ReadSettings, parse_options
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -22,15 +22,15 @@ SparkOptions = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- OPTIONS]", help="Options for spark-submit, such as --master."),
 ]
-Model = Annotated[
+ModelPath = Annotated[
     str, typer.Argument(metavar="MODEL", help="A saved model, such as a run_dir's model/.")
 ]
-Source = Annotated[str, typer.Argument(metavar="INPUT", help="A path, a URI or table:NAME.")]
-Format = Annotated[
+InputPath = Annotated[str, typer.Argument(metavar="INPUT", help="A path, a URI or table:NAME.")]
+FormatFlag = Annotated[
     str | None,
     typer.Option(help="parquet, orc, csv, json or libsvm, if INPUT's extension does not tell."),
 ]
-ReaderOptions = Annotated[
+ReaderFlags = Annotated[
     list[str] | None,
     typer.Option(
         "--option", metavar="NAME=VALUE", help="An option of the reader. May be repeated."
@@ -54,24 +54,24 @@ def train(job: JobFile, options: SparkOptions = None, overrides: Overrides = Non
 
 @app.command()
 def predict(
-    model: Model,
-    source: Source,
+    model: ModelPath,
+    source: InputPath,
     target: Annotated[
         str, typer.Argument(metavar="OUTPUT", help="A folder or table:NAME that does not exist.")
     ],
     options: SparkOptions = None,
-    format: Format = None,
-    reader_options: ReaderOptions = None,
+    format: FormatFlag = None,
+    reader_options: ReaderFlags = None,
     output_format: Annotated[
         str | None,
         typer.Option(help="parquet, orc, csv or json, if OUTPUT's extension does not tell."),
     ] = None,
 ) -> None:
     """Write the rows of INPUT to OUTPUT, with the model's predictions."""
-    reading = Reading.of(format, parse_options(reader_options or ()))
-    from spark_jobs.job.outputs import Output
+    reading = ReadSettings.of(format, parse_options(reader_options or ()))
+    from spark_jobs.job.outputs import Destination
 
-    output = Output.at(target, output_format)
+    output = Destination.at(target, output_format)
     from spark_jobs.job.run import predict_job
     from spark_jobs.job.session import find_modules, spark_session
 
@@ -82,15 +82,15 @@ def predict(
 
 @app.command()
 def evaluate(
-    model: Model,
-    source: Source,
+    model: ModelPath,
+    source: InputPath,
     options: SparkOptions = None,
-    format: Format = None,
-    reader_options: ReaderOptions = None,
+    format: FormatFlag = None,
+    reader_options: ReaderFlags = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Print the model's loss and metrics on the rows of INPUT."""
-    reading = Reading.of(format, parse_options(reader_options or ()))
+    reading = ReadSettings.of(format, parse_options(reader_options or ()))
     from spark_jobs.job.run import evaluate_job
     from spark_jobs.job.session import find_modules, spark_session
 
@@ -129,9 +129,9 @@ def plan(
 @app.command()
 def doctor(options: SparkOptions = None, overrides: Overrides = None) -> None:
     """Check each executor's versions, device and links."""
-    from spark_jobs.doctor.command import consult
+    from spark_jobs.doctor.command import run_doctor
 
-    consult(overrides or (), options or ())
+    run_doctor(overrides or (), options or ())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,7 +11,7 @@ from ps import ClusterError, DataError, MeshError, SettingsError
 
 _TRACEBACK = "Traceback (most recent call last):"
 _OUR_MODULES = r"No module named '(ps|spark_jobs|torch|pyarrow|pandas|numpy|msgspec|safetensors)\b"
-_PASSING = (
+_TRANSIENT = (
     "ExecutorLostFailure", "exited unexpectedly", "FetchFailed", "indeterminate", "TaskResultLost",
     "Connection reset", "Broken pipe", "EOFException", "cannot reach the driver", "cannot rollback",
 )  # fmt: skip
@@ -28,9 +28,9 @@ def summary(error: Exception) -> str:
     return " ".join([first, *causes[-1:]])
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Was it the machinery that failed, so that another try may well succeed?"""
-    return any(sign in _text(error) for sign in _PASSING)
+    return any(sign in _text(error) for sign in _TRANSIENT)
 
 
 def translate(error: Exception) -> MeshError:
@@ -53,7 +53,7 @@ def translate(error: Exception) -> MeshError:
         )
     if _TRACEBACK not in text and re.search(r"Job \d+ cancelled|SparkContext", text):
         return ClusterError(f"Spark stopped the job: {text}")
-    return (ClusterError if is_passing(error) else DataError)(f"a Spark job failed: {text}")
+    return (ClusterError if is_transient(error) else DataError)(f"a Spark job failed: {text}")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from spark_jobs.scoring import frames, saved
 class Result:
     """A trained model, with the knowledge of which columns feed it."""
 
-    def __init__(self, trained: saved.Trained) -> None:
+    def __init__(self, trained: saved.TrainedModel) -> None:
         self._trained = trained
 
     @property

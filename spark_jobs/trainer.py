@@ -28,7 +28,7 @@ from ps.step.forward import float_type
 from ps.step.losses import OWN, Objective
 from ps.step.metrics import name_metrics
 from ps.tables.layers import find_tables, large_tables
-from spark_jobs import rehearsal
+from spark_jobs import dry_run
 from spark_jobs.columns import select
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
@@ -123,7 +123,7 @@ class Trainer:
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
         inputs = self._describe(df, validation)
-        spec, inputs = self._rehearse(df, inputs)
+        spec, inputs = self._dry_run(df, inputs)
         rows = select.tagged_rows(df, validation, inputs, spec.seed)
         decoder = Decoder(inputs, self._skip_invalid)
         launcher = SparkLauncher(rows, decoder, spec.mesh, spec.batch_size)
@@ -172,19 +172,19 @@ class Trainer:
             return select.with_ragged(frames, inputs, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
-    def _rehearse(self, df: DataFrame, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
+    def _dry_run(self, df: DataFrame, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
         """The spec of one fit, with what trying the model on a few rows has shown."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
             settings = self._make_spec.keywords
             seed = checks.whole("seed", settings["seed"], 0)
             if isinstance(settings["mesh"], Mesh):  # else the spec refuses it
-                rehearsal.await_executor(df, settings["mesh"])
-            rehearsal.size_lazy_layers(model, df, inputs, self._collate, seed)
+                dry_run.await_executor(df, settings["mesh"])
+            dry_run.size_lazy_layers(model, df, inputs, self._collate, seed)
             spec = self._make_spec(model=model)
         else:
             spec = self._spec
-        found, inputs = rehearsal.read_output(spec, df, inputs, self._collate, self._skip_invalid)
+        found, inputs = dry_run.read_output(spec, df, inputs, self._collate, self._skip_invalid)
         for notice in found.notices:
             log.warning("%s", notice)
         objective = spec.objective.meant(found.meaning)
@@ -198,7 +198,7 @@ class Trainer:
         spec.objective = objective
         return spec, inputs
 
-    def _finish(self, spec: TrainSpec, fitted: Fitted, inputs: Inputs) -> saved.Trained:
+    def _finish(self, spec: TrainSpec, fitted: Fitted, inputs: Inputs) -> saved.TrainedModel:
         usage = saved.Usage(
             inputs={key: replace(each, shape=fitted.shapes[key]) for key, each in inputs.items()},
             meaning=spec.objective.meaning,
@@ -208,7 +208,7 @@ class Trainer:
             seed=spec.seed,
             collated=self._collate is not None,
         )
-        return saved.Trained(
+        return saved.TrainedModel(
             model=fitted.model,
             usage=usage,
             objective=spec.objective,
@@ -228,8 +228,8 @@ def _check_held_out(run: Run, wanted: float) -> None:
         return False  # so that no weights are read
 
     run.latest(note)
-    held = sum(census.validation_rows for census in manifests[0].censuses)
-    rows = held + sum(census.rows for census in manifests[0].censuses)
+    held = sum(each.validation_rows for each in manifests[0].censuses)
+    rows = held + sum(each.rows for each in manifests[0].censuses)
     chance = 4 * math.sqrt(wanted * (1 - wanted) / rows)
     if abs(held / rows - wanted) > max(chance, wanted / 10):
         log.warning(

@@ -10,7 +10,7 @@ from ps.codecs.codec import Rounding, kernels
 class Halves(Rounding):
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._brain = dtype == torch.bfloat16
+        self._is_bf16 = dtype == torch.bfloat16
 
     def packet_bytes(self, count: int, difference: bool) -> int:
         return 2 * count
@@ -26,10 +26,10 @@ class Halves(Rounding):
     def _fused_encode(self, values: Tensor, memory: Tensor, difference: bool) -> Tensor:
         out = torch.empty(len(values), dtype=torch.int16)
         kernels().encode_halves(
-            values.numpy(), memory.numpy(), difference, self._brain, out.numpy()
+            values.numpy(), memory.numpy(), difference, self._is_bf16, out.numpy()
         )
         return out.view(torch.uint8)
 
     def _fused_decode(self, packet: Tensor, out: Tensor, gain: float, add: bool) -> None:
         halves = packet.view(torch.int16).numpy()
-        kernels().decode_halves(halves, self._brain, out.numpy(), np.float32(gain), add)
+        kernels().decode_halves(halves, self._is_bf16, out.numpy(), np.float32(gain), add)

@@ -8,7 +8,7 @@ from ps.coordinator.world import Member
 from ps.node.node import run_node
 from ps.node.ticket import Seat, Ticket
 
-_PARTING_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended
+_GRACE_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended
 
 
 class DriverServer:
@@ -31,4 +31,4 @@ class DriverServer:
 
     def close(self) -> None:
         for thread in self._threads:
-            thread.join(_PARTING_SECONDS)
+            thread.join(_GRACE_SECONDS)

@@ -16,7 +16,7 @@ class Save(Enum):
 
 
 @dataclass
-class Kept:
+class SnapshotCopies:
     number: int
     holders: list[set[int]]  # by the rank whose part they hold
     unconfirmed: int
@@ -56,9 +56,9 @@ class Ledger:
         self._streams = table_bytes > 0  # a checkpoint's rows are read while training goes on
         self._snapshots = Budget(pace, pace.snapshot_gap, now)
         self._checkpoints = Budget(pace, pace.checkpoint_gap, now, table_bytes / _STORED_A_SECOND)
-        self._pending: Kept | None = None
+        self._pending: SnapshotCopies | None = None
         self._writing: int | None = None
-        self.committed: Kept | None = None
+        self.committed: SnapshotCopies | None = None
 
     def due(self, now: float, *, epoch_end: bool) -> Save:
         if self._streams and self._writing is not None:  # they are read as of the latest snapshot
@@ -72,10 +72,10 @@ class Ledger:
         writing = save is Save.CHECKPOINT and self._writing is not None
         return save is not Save.NOTHING and (self._pending is not None or writing)
 
-    def begin(self, save: Save, keepers: list[tuple[int, ...]], now: float) -> int:
+    def begin(self, save: Save, replicas: list[tuple[int, ...]], now: float) -> int:
         self._count += 1
-        copies = len(keepers) + sum(map(len, keepers))
-        self._pending = Kept(self._count, [set() for _ in keepers], copies)
+        copies = len(replicas) + sum(map(len, replicas))
+        self._pending = SnapshotCopies(self._count, [set() for _ in replicas], copies)
         self._snapshots.begin(now)
         if save is Save.CHECKPOINT:
             self._writing = self._count
@@ -115,11 +115,11 @@ class Ledger:
     def handovers(self) -> dict[int, list[int]]:
         """For each holder, the owners that lack their own part and should get it from there."""
         assert self.committed
-        gifts: dict[int, list[int]] = {}
+        transfers: dict[int, list[int]] = {}
         for owner, holders in enumerate(self.committed.holders):
             if owner not in holders:
-                gifts.setdefault(min(holders), []).append(owner)
-        return gifts
+                transfers.setdefault(min(holders), []).append(owner)
+        return transfers
 
     def _commit(self, now: float) -> None:
         if self._pending and self._pending.progress and not self._pending.unconfirmed:

@@ -8,7 +8,7 @@ from ps.messages import Hello, Loaded, RowCounts
 
 
 @dataclass
-class Place:
+class RankState:
     member: Member
     role: str  # "worker" or "server"
     census: RowCounts | None = None  # of this rank's rows, as first loaded
@@ -27,7 +27,7 @@ class Roster:
         self._world = world
         self.latest_incarnation = 0
         self._waiting_since = 0.0
-        self.places: list[Place] = []
+        self.places: list[RankState] = []
         self.workers = 0
         self.absent: set[int] = set()  # launched, but not yet heard from
         self.loading: set[int] = set()  # the absent ones too
@@ -38,7 +38,7 @@ class Roster:
         self.latest_incarnation += 1
         self.workers = workers
         self.places = [
-            Place(Member(rank, self.latest_incarnation), role)
+            RankState(Member(rank, self.latest_incarnation), role)
             for rank, role in enumerate(["worker"] * workers + ["server"] * self._servers)
         ]
         self.absent = set(range(len(self.places)))
@@ -50,7 +50,7 @@ class Roster:
         old = self.places[rank]
         self._world.drop(old.member)
         self.latest_incarnation += 1
-        self.places[rank] = Place(Member(rank, self.latest_incarnation), old.role, old.census)
+        self.places[rank] = RankState(Member(rank, self.latest_incarnation), old.role, old.census)
         self._waiting_since = self._world.now()
         self.absent.add(rank)
         self.loading.add(rank)

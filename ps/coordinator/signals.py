@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ps.errors import Interrupted
 
 
-class _Insisted(BaseException):
+class _RepeatedSignal(BaseException):
     """Not an `Exception`, which a callback that it passes through might catch."""
 
 
@@ -25,7 +25,7 @@ def diverted_signals(handle: Callable[[int], None], hurry: Callable[[], None]) -
         heard.append(number)
         if len(heard) > 1:
             hurry()
-            raise _Insisted
+            raise _RepeatedSignal
         handle(number)
 
     on_main = threading.current_thread() is threading.main_thread()
@@ -33,7 +33,7 @@ def diverted_signals(handle: Callable[[int], None], hurry: Callable[[], None]) -
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
-    except _Insisted:
+    except _RepeatedSignal:
         raise Interrupted(heard[-1]) from None
     finally:
         for number, before in previous.items():

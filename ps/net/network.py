@@ -49,19 +49,19 @@ class Network:
         self._on_pulse = on_pulse
         self._pool = Pool()
         self._links: dict[Link, int] = {}  # with the events that the selector watches
-        self._strangers: dict[Link, None] = {}
+        self._untrusted: dict[Link, None] = {}
         self._calls: deque[Callable[[], None]] = deque()
         self._closing = threading.Event()
         self._turn = threading.Lock()  # held by whoever serves
-        self._server: int | None = None  # that thread
-        self._guest = False  # `serve_until` has the turn, or wants it
+        self._serving_thread: int | None = None  # that thread
+        self._foreground = False  # `serve_until` has the turn, or wants it
         self._background_from = 0.0  # until then, the background thread stands by
         self._needed = threading.Event()
         self._next_check = 0.0
         self._selector = selectors.DefaultSelector()
-        self._bell, self._rope = socket.socketpair()
-        self._rope.setblocking(False)
-        self._selector.register(self._bell, EVENT_READ, lambda _: self._bell.recv(4096))
+        wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(wake_reader, EVENT_READ, lambda _: wake_reader.recv(4096))
         self._threads = [
             threading.Thread(target=self._serve, name="psmesh-network", daemon=True),
             threading.Thread(target=self._pulse, name="psmesh-pulse", daemon=True),
@@ -84,13 +84,13 @@ class Network:
             assert isinstance(key.fileobj, socket.socket)
             key.fileobj.close()
         self._selector.close()
-        self._rope.close()
+        self._wake_writer.close()
 
     def serve_until(self, ready: Callable[[], object]) -> None:
         """Whoever changes what `ready` says is a handler, or rings. One thread alone uses this."""
         if self.never_rests and ready():
             return
-        self._guest = True
+        self._foreground = True
         if not self._turn.acquire(blocking=False):
             self.ring()
             self._turn.acquire()
@@ -100,7 +100,7 @@ class Network:
         finally:
             self._background_from = time.monotonic() + _UNSERVED_SECONDS
             self._turn.release()
-            self._guest = False
+            self._foreground = False
             if self.never_rests:
                 self._needed.set()
 
@@ -142,10 +142,10 @@ class Network:
         except OSError:
             sock.close()
             return
-        self._strangers = {s: None for s in self._strangers if not s.trusted and not s.ended}
-        self._strangers[link] = None
-        if len(self._strangers) > MAX_STRANGERS:
-            next(iter(self._strangers)).close("too many unauthenticated connections")
+        self._untrusted = {s: None for s in self._untrusted if not s.trusted and not s.ended}
+        self._untrusted[link] = None
+        if len(self._untrusted) > MAX_STRANGERS:
+            next(iter(self._untrusted)).close("too many unauthenticated connections")
 
     def _adopt(self, sock: socket.socket, handler: Handler, *, dialled: bool) -> Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -164,14 +164,14 @@ class Network:
     def _soon(self, call: Callable[[], None]) -> None:
         """Have the serving thread make a call. Only it touches the selector."""
         self._calls.append(call)
-        if threading.get_ident() != self._server:
+        if threading.get_ident() != self._serving_thread:
             self._needed.set()
             self.ring()
 
     def ring(self) -> None:
         """Have the serving thread look up."""
         with contextlib.suppress(OSError):  # full, so it will be heard; or closed, so nobody serves
-            self._rope.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def _review_soon(self, link: Link) -> None:
         self._soon(partial(self._review, link))
@@ -200,7 +200,7 @@ class Network:
     def _serve(self) -> None:
         while not self._closing.is_set():
             resting = self._background_from - time.monotonic()
-            if self._guest or resting > 0:
+            if self._foreground or resting > 0:
                 if self._needed.wait(resting if resting > 0 else _UNSERVED_SECONDS):
                     self._needed.clear()
                     self._background_from = 0.0
@@ -209,7 +209,7 @@ class Network:
                 self._turn.release()
 
     def _poll(self) -> None:
-        self._server = threading.get_ident()
+        self._serving_thread = threading.get_ident()
         # Read before the poll: if this thread was busy, what came meanwhile is heard first.
         now = time.monotonic()
         try:
@@ -222,7 +222,7 @@ class Network:
                 self._calls.popleft()()
         except Exception as error:
             self._on_error(error)
-        self._server = None
+        self._serving_thread = None
 
     def _close_silent(self, now: float) -> None:
         for link in self._links:

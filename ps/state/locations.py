@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from ps.errors import SettingsError
 
-Settings = Callable[[str], str | None]
+HadoopSettings = Callable[[str], str | None]
 
 DBFS_MOUNT = "/dbfs"
 _URI = re.compile(r"([a-z][a-z\d+.-]*):(?://([^/]*)|(?=/))(.*)", re.I | re.S)
@@ -18,10 +18,10 @@ _HINT = (
     "use a local path, or a URI that begins with file:, s3a://, s3://, gs://, abfss://, hdfs: or "
     "viewfs:"
 )
-_hadoop: list[Settings] = []
+_hadoop: list[HadoopSettings] = []
 
 
-def use_hadoop_settings(settings: Settings) -> None:
+def use_hadoop_settings(settings: HadoopSettings) -> None:
     """Gives this module a way to look up settings such as `fs.defaultFS`."""
     _hadoop[:] = [settings]
 

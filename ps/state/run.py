@@ -27,7 +27,7 @@ log = logging.getLogger("psmesh")
 CODE = "code"  # begins the key of an identity's entry that may change while a run is unfinished
 RESUME = ("auto", "never", "require")
 _CONTENTS = ("checkpoints", HISTORY, "model")
-_ACCOUNTS = ("run.json", "report.html")  # of a run, and no sign that there is one
+_REPORTS = ("run.json", "report.html")  # of a run, and no sign that there is one
 _KEPT = 2
 
 
@@ -50,7 +50,7 @@ class Run:
         self._checkpoints = folder / "checkpoints"
         self._damaged: set[str] = set()
         self._opened: dict[str, Checkpoint] = {}  # so that each manifest is read once
-        self._whole: set[Folder] = set()  # their tables need not be read through again
+        self._verified: set[Folder] = set()  # their tables need not be read through again
         self._newest: Progress | None = None
 
     def latest(
@@ -64,9 +64,9 @@ class Run:
             found = sorted(found, key=lambda each: -merit(each[1].manifest.progress))
         for name, checkpoint in found:
             with self._noting_damage(name):
-                if checkpoint.folder not in self._whole:
+                if checkpoint.folder not in self._verified:
                     deque(checkpoint.blocks(), maxlen=0)
-                    self._whole.add(checkpoint.folder)
+                    self._verified.add(checkpoint.folder)
                 state, fixed = checkpoint.state(), checkpoint.fixed()
                 return Stored(checkpoint.manifest, state, fixed, checkpoint.blocks, name)
         return None
@@ -84,12 +84,12 @@ class Run:
     def finished(self, checkpoint: Folder) -> None:
         """Keep the newest few; the newest from an epoch's end, which suits any worker count; and
         the best that early stopping would return from any of those."""
-        self._whole.add(checkpoint)
-        whole = {name: found.manifest.progress for name, found in self._newest_first()}
-        self._newest = next(iter(whole.values()), None)
-        kept = [*list(whole)[:_KEPT], *[name for name in whole if not whole[name].step][:1]]
-        for later in [whole[name] for name in kept]:
-            kept += [name for name in whole if whole[name].is_best_of(later)][:1]
+        self._verified.add(checkpoint)
+        intact = {name: found.manifest.progress for name, found in self._newest_first()}
+        self._newest = next(iter(intact.values()), None)
+        kept = [*list(intact)[:_KEPT], *[name for name in intact if not intact[name].step][:1]]
+        for later in [intact[name] for name in kept]:
+            kept += [name for name in intact if intact[name].is_best_of(later)][:1]
         for name in set(self._names()) - set(kept) - self.spared:
             self._opened.pop(name, None)
             self._checkpoints.delete(name)
@@ -163,8 +163,8 @@ class Run:
             earlier = self.folder / "earlier"
             numbers = [int(name) for name in earlier.names() if name.isdecimal()]
             target = earlier / str(1 + max(numbers, default=0))
-            accounts = set(() if only else _ACCOUNTS).intersection(self.folder.names())
-            for name in [*contents, *accounts]:
+            reports = set(() if only else _REPORTS).intersection(self.folder.names())
+            for name in [*contents, *reports]:
                 self.folder.move(name, target)
             log.warning(
                 "%s: the %s that was in %s is now in %s", why, only or "run", self.folder, target

@@ -15,7 +15,7 @@ from pyarrow import fs
 from ps.errors import StorageError
 from ps.messages import Payload
 from ps.state.locations import open_location
-from ps.state.timeouts import Call, Timeouts
+from ps.state.timeouts import StorageCall, Timeouts
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Folder:
         """None if there is no such file."""
         target = self / name
 
-        def read(call: Call) -> bytes | None:
+        def read(call: StorageCall) -> bytes | None:
             with suppress(FileNotFoundError), self.system.open_input_file(target.path) as file:
                 call.expect(file.size())
                 data: bytes = file.read()
@@ -69,7 +69,7 @@ class Folder:
         # Not closed here, as that would wait for a read that hangs. It closes when it is freed.
         file = target._call("read", lambda _: self.system.open_input_file(target.path))
 
-        def read(call: Call) -> bytes:
+        def read(call: StorageCall) -> bytes:
             call.expect(size := min(_PIECE_BYTES, file.size() - place))
             return file.read_at(size, place) if size > 0 else b""
 
@@ -80,7 +80,7 @@ class Folder:
     def write(self, name: str, data: Payload | Iterator[Payload], *, durable: bool = True) -> None:
         """All or nothing: a reader finds the old file or the new one."""
 
-        def write(call: Call) -> None:
+        def write(call: StorageCall) -> None:
             if self.system.type_name in _OBJECT_STORES:
                 whole = _gather(data, call) if isinstance(data, Iterator) else data
                 self._upload(name, whole, call)
@@ -93,7 +93,7 @@ class Folder:
     def append(self, name: str, data: bytes) -> None:
         """Adds all of `data` to a local file, or none of it."""
 
-        def append(_: Call) -> None:
+        def append(_: StorageCall) -> None:
             size = os.path.getsize(path := f"{self.path}/{name}")
             try:
                 with open(path, "ab") as file:
@@ -108,7 +108,7 @@ class Folder:
         """A file or a whole folder, if it exists."""
         target = self / name
 
-        def delete(call: Call) -> None:
+        def delete(call: StorageCall) -> None:
             with suppress(FileNotFoundError):
                 is_file = self.system.get_file_info(target.path).is_file
                 call.expect()
@@ -119,7 +119,7 @@ class Folder:
     def move(self, name: str, to: "Folder") -> None:
         source, target = self / name, to / name
 
-        def rename(call: Call) -> bool:
+        def rename(call: StorageCall) -> bool:
             self.system.create_dir(to.path)
             found = self.system.get_file_info(source.path)
             if not found.is_file and self.system.type_name in _OBJECT_STORES:
@@ -133,7 +133,7 @@ class Folder:
                 source.move(child, target)
             self.delete(name)
 
-    def _upload(self, name: str, data: Payload, call: Call) -> None:
+    def _upload(self, name: str, data: Payload, call: StorageCall) -> None:
         """pyarrow commits an object when its stream closes, and cannot abort. So nothing that
         could raise happens while it is open: the data is at hand, and this thread gets no signal.
         """
@@ -142,7 +142,7 @@ class Folder:
             file.write(data)
 
     def _write_and_rename(
-        self, name: str, pieces: Iterable[Payload], durable: bool, call: Call
+        self, name: str, pieces: Iterable[Payload], durable: bool, call: StorageCall
     ) -> None:
         self.system.create_dir(self.path)
         draft = f"{self.path}/.{name}.{secrets.token_hex(4)}"
@@ -169,14 +169,14 @@ class Folder:
             finally:
                 os.close(descriptor)
 
-    def _call(self, verb: str, work: Callable[[Call], T], *, repeatable: bool = True) -> T:
+    def _call(self, verb: str, work: Callable[[StorageCall], T], *, repeatable: bool = True) -> T:
         try:
             return self.timeouts.run(f"{verb} {self}", work, repeatable=repeatable)
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"cannot {verb} {self}: {error}") from None
 
 
-def _gather(pieces: Iterable[Payload], call: Call) -> Payload:
+def _gather(pieces: Iterable[Payload], call: StorageCall) -> Payload:
     """Joins the pieces in a temporary file, since they may not fit in memory."""
     with tempfile.TemporaryFile() as file:
         for piece in pieces:

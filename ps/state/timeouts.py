@@ -22,7 +22,7 @@ _UNREACHABLE = (errno.ETIMEDOUT, errno.ESTALE, errno.ECONNRESET, errno.EHOSTUNRE
 _UNREACHABLE_S3 = "NETWORK_CONNECTION|REQUEST_TIMEOUT|SERVICE_UNAVAILABLE|SLOW_DOWN"
 
 
-class Call:
+class StorageCall:
     """What a call and its caller tell each other."""
 
     def __init__(self, what: str) -> None:
@@ -55,9 +55,9 @@ class Timeouts:
     _down: bool = False  # a call has timed out, and cleaning up must not wait as long again
     _slow: bool = False  # a large transfer has been reported, and the next will be as slow
 
-    def run(self, what: str, work: Callable[[Call], T], *, repeatable: bool = True) -> T:
+    def run(self, what: str, work: Callable[[StorageCall], T], *, repeatable: bool = True) -> T:
         """Returns the first answer of any try. Raises `TimeoutError` if there is none."""
-        call, answers = Call(what), queue.SimpleQueue[tuple[Any, BaseException | None]]()
+        call, answers = StorageCall(what), queue.SimpleQueue[tuple[Any, BaseException | None]]()
 
         def attempt() -> None:
             try:
@@ -84,7 +84,7 @@ class Timeouts:
         finally:
             call.over = True
 
-    def _wait(self, call: Call, answers: "queue.SimpleQueue[T]") -> T | None:
+    def _wait(self, call: StorageCall, answers: "queue.SimpleQueue[T]") -> T | None:
         """Waits for as long as one try may take."""
         began = time.monotonic()
         while True:

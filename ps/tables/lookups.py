@@ -14,7 +14,9 @@ from ps.tables.remote import Found, Remote, veil_nested
 from ps.tables.rows import Gradients, IdGroups, Ids, Rows, add_up
 from ps.tensors.convert import to_device
 
-Fetch = Callable[[int, Sequence[Ids]], Tensor]  # a table's rows, by each owner's numbers for them
+FetchRows = Callable[
+    [int, Sequence[Ids]], Tensor
+]  # a table's rows, by each owner's numbers for them
 
 
 class Lookups:
@@ -24,7 +26,7 @@ class Lookups:
     """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, rank: int, fetch: Fetch, device: torch.device
+        self, model: nn.Module, plan: Plan, rank: int, fetch: FetchRows, device: torch.device
     ) -> None:
         self._fetch = fetch
         self._device = device

@@ -1,4 +1,4 @@
-"""All the rows that a node holds: its own, and copies of its wards'. They outlive a generation.
+"""All the rows that a node holds: its own, and copies of its owners'. They outlive a generation.
 
 A copy is made whole once, before a generation trains. After that, each snapshot sends it the rows
 that have changed. It takes them in once that snapshot counts.
@@ -27,7 +27,7 @@ class RowStore:
         self._rank = rank
         self._held: dict[int, list[RowShard]] = {}  # by owner, then by table
         self._arriving: dict[int, list[RowShard]] = {}
-        self._wards: Collection[int] = ()
+        self._replicated: Collection[int] = ()
 
     @property
     def own(self) -> list[RowShard]:
@@ -35,7 +35,7 @@ class RowStore:
 
     @property
     def bytes(self) -> int:
-        return sum(share.values.nbytes for share in self.own)
+        return sum(shard.values.nbytes for shard in self.own)
 
     def weights(self, table: int, ids: Ids) -> Tensor:
         with self.lock:
@@ -48,36 +48,36 @@ class RowStore:
         self._held.clear()
         if self._rank in self.plan.table_owners:
             self._held[self._rank] = self._reserve(self._rank)
-            for share, origin, first_state in zip(self.own, origins, first_states, strict=True):
-                share.begin(origin, first_state)
+            for shard, origin, first_state in zip(self.own, origins, first_states, strict=True):
+                shard.begin(origin, first_state)
 
     def fill(self, order: Fill, payload: Payload) -> None:
         if len(payload):
-            share = self.own[order.table]
-            block = from_payload(payload, share.table, -1, order.planes, share.table.width)
-            share.values[order.start : order.start + len(block), : order.planes] = block
+            shard = self.own[order.table]
+            block = from_payload(payload, shard.table, -1, order.planes, shard.table.width)
+            shard.values[order.start : order.start + len(block), : order.planes] = block
 
     def rewind(self, snapshot: int, kept: Collection[int]) -> None:
         """`kept` are the owners whose part of that snapshot is here."""
         self._drop_all_but(kept)
         for owner in self._held.keys() & kept:
-            for share in self._held[owner]:
-                share.rewind(snapshot)
+            for shard in self._held[owner]:
+                shard.rewind(snapshot)
 
     def open(self, snapshot: int | None) -> None:
-        for share in self.own:
-            share.mark(snapshot)
+        for shard in self.own:
+            shard.mark(snapshot)
 
-    def keep(self, wards: Collection[int]) -> None:
-        self._wards = wards
+    def keep(self, owners: Collection[int]) -> None:
+        self._replicated = owners
 
     def copy(self, owner: int) -> Iterator[tuple[Copy, Payload]]:
         """Frames over the rows' own memory, which must not change until they have arrived."""
         blocks = [
-            (index, start, share.values[start : start + stride])
-            for index, share in enumerate(self._held.get(owner, []))
-            for stride in [max(1, _COPY_BYTES // share.table.row_bytes)]
-            for start in range(0, max(1, len(share.values)), stride)
+            (index, start, shard.values[start : start + stride])
+            for index, shard in enumerate(self._held.get(owner, []))
+            for stride in [max(1, _COPY_BYTES // shard.table.row_bytes)]
+            for start in range(0, max(1, len(shard.values)), stride)
         ]
         for number, (index, start, block) in enumerate(blocks, 1):
             yield Copy(owner, index, start, last=number == len(blocks)), raw(block)
@@ -85,34 +85,34 @@ class RowStore:
     def take_copy(self, copy: Copy, payload: Payload) -> None:
         if (copy.table, copy.start) == (0, 0):
             self._arriving[copy.owner] = self._reserve(copy.owner)
-        share = self._arriving[copy.owner][copy.table]
-        rows = len(payload) // share.table.row_bytes
-        block = share.values[copy.start : copy.start + rows]
-        block.copy_(from_payload(payload, share.table, *block.shape))
+        shard = self._arriving[copy.owner][copy.table]
+        rows = len(payload) // shard.table.row_bytes
+        block = shard.values[copy.start : copy.start + rows]
+        block.copy_(from_payload(payload, shard.table, *block.shape))
         if copy.last:
             self._held[copy.owner] = self._arriving.pop(copy.owner)
 
     # Snapshots
 
     def settle(self, snapshot: int | None, kept: Collection[int]) -> None:
-        self._drop_all_but({*kept, *self._wards})
-        for shares in self._held.values():
-            for share in shares:
-                share.settle(snapshot)
+        self._drop_all_but({*kept, *self._replicated})
+        for shards in self._held.values():
+            for shard in shards:
+                shard.settle(snapshot)
 
     def mark(self, snapshot: int, step: int) -> Payload:
         """The rows that have changed since the last one."""
         with self.lock:
-            changes = [share.mark(snapshot) for share in self.own]
-        for share, rows in zip(self.own, changes, strict=True):
+            changes = [shard.mark(snapshot) for shard in self.own]
+        for shard, rows in zip(self.own, changes, strict=True):
             if not is_finite(rows.values[:, 0]):
-                raise weights_not_finite(share.table.name, step)
+                raise weights_not_finite(shard.table.name, step)
         return pack_rows(changes) if changes else b""
 
     def take_changes(self, snapshot: int, owner: int, payload: Payload) -> None:
         changes = unpack_rows(payload, self.plan.layout.tables, whole=True)
-        for share, rows in zip(self._held[owner], changes, strict=True):
-            share.waiting[snapshot] = rows
+        for shard, rows in zip(self._held[owner], changes, strict=True):
+            shard.waiting[snapshot] = rows
 
     def read(self, order: Read) -> Payload:
         with self.lock:

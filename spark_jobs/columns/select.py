@@ -81,8 +81,8 @@ def describe_inputs(
         types = [find(frame, columns[0]).dataType for frame in frames]
         flags = role == "label" and all(isinstance(kind, T.BooleanType) for kind in types)
         integers = all(isinstance(_leaf(kind), T.IntegralType) for kind in types)
-        whole = not joined and role != "weight" and (flags or integers)
-        made = Input(columns, joined, "int64" if whole else float_type, types[0].simpleString())
+        is_int = not joined and role != "weight" and (flags or integers)
+        made = Input(columns, joined, "int64" if is_int else float_type, types[0].simpleString())
         if role == "label" and not joined and made.source == "string":
             made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
         elif collated and not joined and role != "weight":

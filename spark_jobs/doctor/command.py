@@ -17,7 +17,7 @@ _SETTINGS = ("network", "ports", "tls", "start_timeout", "heartbeat_timeout")
 _TIMEOUTS: dict[str, Any] = {"start_timeout": 120, "heartbeat_timeout": 10}
 
 
-def consult(overrides: Sequence[str], options: Sequence[str]) -> None:
+def run_doctor(overrides: Sequence[str], options: Sequence[str]) -> None:
     """`overrides` are those of `--set`, and `options` are for spark-submit."""
     mesh = _mesh(overrides)
     with spark_session("psmesh doctor", options) as spark:

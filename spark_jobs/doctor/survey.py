@@ -24,7 +24,7 @@ from spark_jobs.doctor import notes
 from spark_jobs.doctor.task import doctor_task
 from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts
-from spark_jobs.launch.jobs import Job, end_all
+from spark_jobs.launch.jobs import SparkJob, end_all
 from spark_jobs.launch.python import map_batches
 from spark_jobs.spark_internals import registered_slots
 
@@ -46,7 +46,7 @@ class Survey:
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         self._control = ControlServer(self._events.put, store=lambda *_: None)
         self._hellos: dict[Member, m.Hello] = {}
-        self._jobs: list[Job] = []
+        self._jobs: list[SparkJob] = []
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -69,7 +69,7 @@ class Survey:
         context, deadline = self._spark.sparkContext, time.monotonic() + self._mesh.start_timeout
         # Two, to have a link to try. The maximum might be a whole cluster.
         most = 2 if slots.is_dynamic(context) else float("inf")
-        expected = max(1, int(min(most, slots.Slots.of(context).count)))
+        expected = max(1, int(min(most, slots.TaskSlots.of(context).count)))
         while time.monotonic() < deadline:
             self._launch(max(expected, registered_slots(context)) - self.launched)
             if len(found) >= self.launched:
@@ -114,11 +114,11 @@ class Survey:
         """A job for each, so that one that ends early is heard while the others wait."""
         for _ in range(count):
             work = partial(self._run, self.launched)
-            self._jobs.append(Job(self._spark.sparkContext, "doctor", work))
+            self._jobs.append(SparkJob(self._spark.sparkContext, "doctor", work))
             self._jobs[-1].start()
             self.launched += 1
 
-    def _run(self, number: int, job: Job) -> None:
+    def _run(self, number: int, job: SparkJob) -> None:
         try:
             task = partial(doctor_task, self._ticket, ports(self._mesh), number)
             one = self._spark.range(1, numPartitions=1)

@@ -44,7 +44,7 @@ class _Inbox:
         return arrived
 
 
-class _Receipts:
+class _Acknowledger:
     """Answers whatever a peer sends."""
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
@@ -72,7 +72,7 @@ def doctor_task(
             while True:
                 order = notes.unpack(inbox.take())
                 try:
-                    control.send(ENVELOPE, _obey(network, ports, order).packed())
+                    control.send(ENVELOPE, _execute(network, ports, order).packed())
                 except (ClusterError, SettingsError) as error:
                     fail(error)
     if not control.trusted:
@@ -97,9 +97,9 @@ def _try_device(seat: Seat) -> notes.Device:
     return notes.Device(f"cpu{unused}")
 
 
-def _obey(network: Network, ports: range | None, order: notes.Note) -> notes.Note:
+def _execute(network: Network, ports: range | None, order: notes.Note) -> notes.Note:
     if isinstance(order, notes.Listen):
-        return notes.Listening(network.listen(order.host, _Receipts(), ports))
+        return notes.Listening(network.listen(order.host, _Acknowledger(), ports))
     assert isinstance(order, notes.Visit)
     return _visit(network, order.addresses)
 

@@ -41,7 +41,7 @@ class Needs:
 
 
 @dataclass
-class _Cells:
+class _ColumnProfile:
     """What one column holds."""
 
     where: str
@@ -49,7 +49,7 @@ class _Cells:
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by kind
     samples: dict[str, str] = field(default_factory=dict)  # by kind
     units: dict[str, str] = field(default_factory=dict)  # a sample of each; "" is for none
-    dressed: bool = False  # some number has more than digits, marks and a sign
+    decorated: bool = False  # some number has more than digits, marks and a sign
 
     def shown(self, kind: str) -> str:
         return repr(self.samples[kind][:60])
@@ -66,13 +66,13 @@ def with_types(
     found = {name: find(frame, name) for name in needs.columns}
     fields = {name: each for name, each in found.items() if name.lower() not in fixed}
     texts = {name: each.name for name, each in fields.items() if each.dataType == T.StringType()}
-    census = _census(frame, texts, path)
-    numeric = [cells for cells in census.values() if _is_numeric(cells)]
+    profiles = _profile(frame, texts, path)
+    numeric = [cells for cells in profiles.values() if _is_numeric(cells)]
     marks = {decimal} if decimal else numbers.marks([k for c in numeric for k in c.counts])
     changed = {}
     for name, each in fields.items():
         column, kind = quoted(each.name), each.dataType.simpleString()
-        if (cells := census.get(name)) and _is_numeric(cells):
+        if (cells := profiles.get(name)) and _is_numeric(cells):
             column, kind = _numbers(_present(column, cells), cells, decimal, marks)
         elif cells and (kind := _choose(cells, name in needs.labels)) != "string":
             column = _parse(_present(column, cells), kind)
@@ -84,17 +84,17 @@ def with_types(
     return frame.select([changed.get(name, quoted(name)) for name in frame.columns])
 
 
-def _census(frame: DataFrame, columns: dict[str, str], path: str) -> dict[str, _Cells]:
+def _profile(frame: DataFrame, columns: dict[str, str], path: str) -> dict[str, _ColumnProfile]:
     """Counts each column's cells by kind, in one pass."""
-    census = {
-        name: _Cells(
+    profiles = {
+        name: _ColumnProfile(
             f"column {name!r} of {path}",
             f"If the column is text, set the option schema to '`{name}` string'",
         )
         for name in columns
     }
-    if not census:
-        return census
+    if not profiles:
+        return profiles
     cell, bare = F.col("cell"), F.col("bare")
     every = F.array(*(F.trim(quoted(name)) for name in columns.values()))
     long = frame.select(F.posexplode(every).alias("place", "cell")).dropna()
@@ -108,28 +108,28 @@ def _census(frame: DataFrame, columns: dict[str, str], path: str) -> dict[str, _
     )
     unit = F.when(bare != cell, numbers.unit(cell))
     groups = long.groupBy("place", kind.alias("kind"), unit.alias("unit"))
-    by_place = list(census.values())
+    by_place = list(profiles.values())
     for row in groups.agg(F.count("*").alias("number"), F.max(cell).alias("sample")).collect():
         cells = by_place[row.place]
         cells.counts[row.kind] += row.number
         cells.samples[row.kind] = max(row.sample, cells.samples.get(row.kind, ""))
         if row.kind in numbers.KINDS:
             cells.units[row.unit or ""] = row.sample
-            cells.dressed |= row.unit is not None
-    return census
+            cells.decorated |= row.unit is not None
+    return profiles
 
 
-def _is_numeric(cells: _Cells) -> bool:
+def _is_numeric(cells: _ColumnProfile) -> bool:
     return set(cells.counts) <= {"missing", *numbers.KINDS}
 
 
-def _present(column: Column, cells: _Cells) -> Column:
+def _present(column: Column, cells: _ColumnProfile) -> Column:
     cell = F.trim(column)
     return F.when(~cell.rlike(_MISSING), cell) if "missing" in cells.counts else cell
 
 
 def _numbers(
-    cell: Column, cells: _Cells, decimal: str | None, marks: Collection[str]
+    cell: Column, cells: _ColumnProfile, decimal: str | None, marks: Collection[str]
 ) -> tuple[Column, str]:
     """The column as numbers, and their type. `marks` are the decimal marks of the whole file."""
     units, kinds = cells.units, set(cells.counts) - {"missing"}
@@ -138,14 +138,14 @@ def _numbers(
         raise cells.refusal(f"{both}, which differ in their units: write them alike")
     mark, percent = _decimal_mark(cells, decimal, marks), "%" in units
     kind = "bigint" if kinds and numbers.is_whole(kinds, mark) and not percent else "double"
-    if cells.dressed:
+    if cells.decorated:
         cell = numbers.bare(cell)
     if kinds - {"whole", "number"} or percent:
         cell = numbers.standard(cell, mark, percent)
     return cell.cast(kind), kind
 
 
-def _decimal_mark(cells: _Cells, decimal: str | None, marks: Collection[str]) -> str:
+def _decimal_mark(cells: _ColumnProfile, decimal: str | None, marks: Collection[str]) -> str:
     """The user's; else the one that the column's cells prove; else that of the other columns."""
     own = numbers.marks(cells.counts)
     proofs = [cells.shown(kind) for kind in sorted(cells.counts) if numbers.marks([kind])]
@@ -172,7 +172,7 @@ def _decimal_mark(cells: _Cells, decimal: str | None, marks: Collection[str]) ->
     return "."
 
 
-def _choose(cells: _Cells, is_label: bool) -> str:
+def _choose(cells: _ColumnProfile, is_label: bool) -> str:
     """The type of a column that holds more than numbers."""
     counts = cells.counts
     present = set(counts) - {"missing"}

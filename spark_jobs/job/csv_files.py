@@ -15,7 +15,7 @@ from spark_jobs.columns.select import quoted
 from spark_jobs.job import text
 from spark_jobs.job.cells import Needs, with_types
 from spark_jobs.job.dialect import Head, detect, has_header, split
-from spark_jobs.job.formats import Options
+from spark_jobs.job.formats import IOOptions
 from spark_jobs.job.numbers import is_number
 from spark_jobs.job.text import DROP, MALFORMED, merged, short
 
@@ -29,8 +29,8 @@ _DEFAULTS = {
 _TOTAL = r"(?i)^(grand |sub)?(totals?|sum):?$"
 
 
-def read_csv(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
-    heads, options = _look(spark, path, given, needs)
+def read_csv(spark: SparkSession, path: str, given: IOOptions, needs: Needs) -> DataFrame:
+    heads, options = _inspect(spark, path, given, needs)
     decimal = options.pop("decimal", None)
     stated = text.stated_schema(spark, options.pop("schema", None))
     titled = any(head.titles for head in heads)
@@ -54,15 +54,15 @@ def read_csv(spark: SparkSession, path: str, given: Options, needs: Needs) -> Da
     _check_rows(rows, path, options, schema, fixed)
     if options.get("mode") == "dropmalformed":
         rows = rows.where(F.col(MALFORMED).isNull())
-    return with_types(_filled(rows.drop(MALFORMED)), path, needs, fixed, decimal)
+    return with_types(_without_blank_rows(rows.drop(MALFORMED)), path, needs, fixed, decimal)
 
 
-def _look(
-    spark: SparkSession, path: str, given: Options, needs: Needs
-) -> tuple[list[Head], Options]:
+def _inspect(
+    spark: SparkSession, path: str, given: IOOptions, needs: Needs
+) -> tuple[list[Head], IOOptions]:
     """Each file's titles and header, and the options that suit the first file."""
     heads, found = [], None
-    for sample in text.read_samples(spark, path, given):
+    for sample in text.read_starts(spark, path, given):
         if (head := Head.of(sample, given, needs.columns)).lines:
             found = detect(sample, head) if found is None else found
             heads.append(replace(head, lines=head.lines[:1]))
@@ -81,7 +81,7 @@ def _text_columns(names: Sequence[str]) -> T.StructType:
     return T.StructType([T.StructField(name, T.StringType()) for name in unique])
 
 
-def _is_title(path: str, heads: Sequence[Head], options: Options, names: Sequence[str]) -> Column:
+def _is_title(path: str, heads: Sequence[Head], options: IOOptions, names: Sequence[str]) -> Column:
     """Spark cannot skip lines, so titles and the headers below them are known by their text."""
     titles = [title for head in heads for title in head.titles]
     logging.getLogger("psmesh").warning("%s: passing over %s", path, short(" / ".join(titles)))
@@ -92,7 +92,7 @@ def _is_title(path: str, heads: Sequence[Head], options: Options, names: Sequenc
     return parsed | F.coalesce(unparsed.isin(list(lines)), F.lit(False))
 
 
-def _check_headers(path: str, heads: Sequence[Head], options: Options, needs: Needs) -> None:
+def _check_headers(path: str, heads: Sequence[Head], options: IOOptions, needs: Needs) -> None:
     """Spark goes by position, and would take one file's header for that of all. If a column is
     missing, this also looks for a cause that its nearest name would not show."""
     first = heads[0]
@@ -119,7 +119,7 @@ def _check_headers(path: str, heads: Sequence[Head], options: Options, needs: Ne
 
 
 def _check_rows(
-    rows: DataFrame, path: str, options: Options, schema: T.StructType, fixed: Collection[str]
+    rows: DataFrame, path: str, options: IOOptions, schema: T.StructType, fixed: Collection[str]
 ) -> None:
     first = schema.names[0]
     total = quoted(first).cast("string").rlike(_TOTAL) & F.lit(first.lower() not in fixed)
@@ -147,7 +147,7 @@ def _check_rows(
     raise DataError(f"{path} has a row with {fault}: {short(line)}. {fix}")
 
 
-def _filled(frame: DataFrame) -> DataFrame:
+def _without_blank_rows(frame: DataFrame) -> DataFrame:
     """Without the rows of bare separators that spreadsheets write."""
     cells = [quoted(name).cast("string") for name in frame.columns]
     return frame.where(F.coalesce(*cells).isNotNull())

@@ -9,11 +9,11 @@ from torch import nn
 from ps import SettingsError
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.file import Tables
-from spark_jobs.job.formats import Reading
+from spark_jobs.job.formats import ReadSettings
 from spark_jobs.job.sources import read_sources
 
 
-def describe_data(data: Mapping[str, Any]) -> tuple[list[str], Reading]:
+def describe_data(data: Mapping[str, Any]) -> tuple[list[str], ReadSettings]:
     """The sources, that for training first, and how to read them."""
     sources = [data["train"]]
     if not isinstance(data.get("validation", 0), int | float):
@@ -23,7 +23,7 @@ def describe_data(data: Mapping[str, Any]) -> tuple[list[str], Reading]:
             raise SettingsError(
                 f"data must be named by a path, a URI or 'table:name', not {source!r}"
             )
-    return sources, Reading.of(data.get("format"), data.get("options", {}))
+    return sources, ReadSettings.of(data.get("format"), data.get("options", {}))
 
 
 def read_data(

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ps import DataError
-from spark_jobs.job.formats import Options
+from spark_jobs.job.formats import IOOptions
 from spark_jobs.job.numbers import is_number
-from spark_jobs.job.text import Sample, short
+from spark_jobs.job.text import FileStart, short
 
 _TITLE_LINES = 50
 _SNIFFED_LINES = 200
@@ -28,7 +28,7 @@ class Head:
     lines: list[str]  # from the header on
 
     @classmethod
-    def of(cls, sample: Sample, given: Options, columns: Collection[str]) -> "Head":
+    def of(cls, sample: FileStart, given: IOOptions, columns: Collection[str]) -> "Head":
         """The header is the first line that names the most of `columns`."""
         text = sample.text.replace(given.get("lineSep", "\n"), "\n")
         lines = text.split("\n") if "quote" in given else _RECORD.findall(text)
@@ -44,10 +44,10 @@ class Head:
         start = hinted + named.index(max(named)) if named else len(lines)
         return cls(sample.name, lines[:start], lines[start:])
 
-    def names(self, options: Options) -> list[str]:
+    def names(self, options: IOOptions) -> list[str]:
         return split(self.lines[0], options)
 
-    def check_titles(self, path: str, options: Options) -> None:
+    def check_titles(self, path: str, options: IOOptions) -> None:
         """A whole row of values above the header is data, which must not be passed over."""
         width = len([name for name in self.names(options) if name])
         for title in self.titles:
@@ -59,8 +59,8 @@ class Head:
                 )
 
 
-def detect(sample: Sample, head: Head) -> Options:
-    """Options for Spark's reader. Those of the user are to be laid over them."""
+def detect(sample: FileStart, head: Head) -> IOOptions:
+    """IOOptions for Spark's reader. Those of the user are to be laid over them."""
     found = _sniff(head.lines)
     if head.titles and (hint := _separator_hint(head.titles[0])):
         found["sep"] = hint
@@ -72,15 +72,15 @@ def detect(sample: Sample, head: Head) -> Options:
     return found
 
 
-def has_header(options: Options) -> bool:
+def has_header(options: IOOptions) -> bool:
     return options.get("header", "true").lower() == "true"
 
 
-def separator(options: Options) -> str:
+def separator(options: IOOptions) -> str:
     return options.get("sep", ",").replace("\\t", "\t")
 
 
-def split(line: str, options: Options) -> list[str]:
+def split(line: str, options: IOOptions) -> list[str]:
     sep, line = separator(options), line[: csv.field_size_limit()]
     if len(sep) != 1:
         return [cell.strip() for cell in line.split(sep)]
@@ -94,7 +94,7 @@ def _separator_hint(line: str) -> str | None:
     return found[1] if found else None
 
 
-def _sniff(lines: Sequence[str]) -> Options:
+def _sniff(lines: Sequence[str]) -> IOOptions:
     """Asks DuckDB for the separator and the escape alone. Left to itself, it may take good rows
     for a title if a later one is ragged, for comments if they begin with "#", and apostrophes
     for quotes."""

@@ -36,7 +36,7 @@ _EXTENSIONS = {name: name for name in FORMATS}
 _EXTENSIONS |= {"tsv": "csv", "jsonl": "json", "ndjson": "json", "svm": "libsvm"}
 _CHOICES = {"mode": ("failfast", "dropmalformed", "permissive"), "decimal": (".", ",")}
 
-Options = dict[str, str]
+IOOptions = dict[str, str]
 
 
 def extension(path: str) -> str:
@@ -49,7 +49,7 @@ def format_of(path: str) -> str | None:
     return _EXTENSIONS.get(extension(path))
 
 
-def parse_options(pairs: Sequence[str]) -> Options:
+def parse_options(pairs: Sequence[str]) -> IOOptions:
     for pair in pairs:
         if "=" not in pair:
             raise SettingsError(f"--option takes name=value, as in header=false, not {pair!r}")
@@ -57,14 +57,14 @@ def parse_options(pairs: Sequence[str]) -> Options:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """What the user said of how to read their data."""
 
     format: str | None = None
-    options: Options = field(default_factory=dict)
+    options: IOOptions = field(default_factory=dict)
 
     @classmethod
-    def of(cls, format: object, options: object) -> "Reading":
+    def of(cls, format: object, options: object) -> "ReadSettings":
         named = None if format is None else checks.one_of("format", format, FORMATS)
         if not isinstance(options, Mapping):
             raise SettingsError(f"options must be a table, [data.options], not {options!r}")
@@ -97,7 +97,7 @@ class Reading:
                     + ": leave it out, or name the right format"
                 )
 
-    def options_for(self, format: str) -> Options:
+    def options_for(self, format: str) -> IOOptions:
         return {name: value for name, value in self.options.items() if name in _OPTIONS[format]}
 
 

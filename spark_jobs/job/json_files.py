@@ -8,13 +8,13 @@ from ps import DataError
 from spark_jobs.columns.select import quoted
 from spark_jobs.job import text
 from spark_jobs.job.cells import Needs, with_types
-from spark_jobs.job.formats import Options
-from spark_jobs.job.text import DROP, MALFORMED, Sample, short
+from spark_jobs.job.formats import IOOptions
+from spark_jobs.job.text import DROP, MALFORMED, FileStart, short
 
 _SECOND_OBJECT = r'\}\s*\{\s*"[^"]*"\s*:'
 
 
-def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> DataFrame:
+def read_json(spark: SparkSession, path: str, given: IOOptions, needs: Needs) -> DataFrame:
     options = dict(given)
     stated = text.stated_schema(spark, options.pop("schema", None))
     missing = options.pop("nullValue", None)
@@ -35,16 +35,16 @@ def read_json(spark: SparkSession, path: str, given: Options, needs: Needs) -> D
     return with_types(frame, path, needs, stated.names, None)
 
 
-def _layout(spark: SparkSession, path: str, options: Options) -> Options:
+def _layout(spark: SparkSession, path: str, options: IOOptions) -> IOOptions:
     """Spark reads the first value of each line, or under multiLine of each file, and no more."""
 
-    def first_line(sample: Sample) -> str:
+    def first_line(sample: FileStart) -> str:
         if sample.encoding and "encoding" not in options and "multiLine" not in options:
             raise DataError(f"{path} is not UTF-8, but {sample.encoding}: save it as UTF-8")
         line, end, _ = sample.text.lstrip().partition("\n")
         return line.strip() if end else line[:1] + "]"  # of one line, only the start matters
 
-    samples = text.read_samples(spark, path, options)
+    samples = text.read_starts(spark, path, options)
     starts = [first_line(each) for each in samples if each.text.strip()]
     if not starts:
         raise DataError(f"{path} is empty")

@@ -25,7 +25,7 @@ KINDS = {
 }
 PLAIN = r"^[-+.,\deE]*(?<!-)$"  # `bare` has nothing to take off
 _WIDE = "".join(chr(ord(each) + 0xFEE0) for each in "0123456789.,+-%") + "\N{MINUS SIGN}"
-_UNDRESS = (
+_DECORATIONS = (
     (r"^([-+(]?)\p{Sc}\h*|\h*[\p{Sc}%](?=[)-]?$)", "$1"),
     (r"^\((.*)\)$", "-$1"),
     (r"^([\d.,].*)-$", "-$1"),
@@ -40,7 +40,7 @@ def is_number(text: str) -> bool:
 def bare(cell: Column) -> Column:
     """Without a unit or spaces between thousands, and with a plain minus sign in front."""
     text = F.translate(cell, _WIDE, "0123456789.,+-%-")
-    for pattern, replacement in _UNDRESS:
+    for pattern, replacement in _DECORATIONS:
         text = F.regexp_replace(text, pattern, replacement)
     return text
 

@@ -10,7 +10,7 @@ from pyspark.sql import types as T
 from ps import SettingsError, checks
 from spark_jobs.columns.select import quoted
 from spark_jobs.failures import plain_spark_errors
-from spark_jobs.job.formats import FORMATS, Options, extension, format_of
+from spark_jobs.job.formats import FORMATS, IOOptions, extension, format_of
 from spark_jobs.job.sources import TABLE, list_files
 
 _WRITTEN = [name for name in FORMATS if name != "libsvm"]
@@ -29,13 +29,13 @@ _FORMULA = r"^(?=\s*[-+=@])(?!\s*[-+]([-+]*|[\d.,]+([eE][-+]?\d+)?%?|(?i:inf|inf
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     target: str  # a path, a URI, or "table:" and a table's name
     format: str
-    options: Options
+    options: IOOptions
 
     @classmethod
-    def at(cls, target: str, format: str | None) -> "Output":
+    def at(cls, target: str, format: str | None) -> "Destination":
         format = checks.one_of("output format", format or format_of(target) or "parquet", _WRITTEN)
         options = dict(_OPTIONS.get(format, {}))
         if format == "csv" and extension(target) == "tsv":

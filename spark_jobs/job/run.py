@@ -18,8 +18,8 @@ from spark_jobs.display import format_scores
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.data import read_data
 from spark_jobs.job.file import Tables
-from spark_jobs.job.formats import Reading
-from spark_jobs.job.outputs import Output
+from spark_jobs.job.formats import ReadSettings
+from spark_jobs.job.outputs import Destination
 from spark_jobs.job.plan import describe_plan, draw_plan, parse_bandwidth
 from spark_jobs.job.session import find_modules, spark_session
 from spark_jobs.job.settings import make_trainer
@@ -58,7 +58,7 @@ def plan_job(path: Path, tables: Tables, bandwidth: str, as_json: bool) -> None:
 
 
 def predict_job(
-    spark: SparkSession, model: str, source: str, reading: Reading, output: Output
+    spark: SparkSession, model: str, source: str, reading: ReadSettings, output: Destination
 ) -> None:
     output.check_free(spark)
     result = load(model)
@@ -77,7 +77,7 @@ def predict_job(
 
 
 def evaluate_job(
-    spark: SparkSession, model: str, source: str, reading: Reading, as_json: bool
+    spark: SparkSession, model: str, source: str, reading: ReadSettings, as_json: bool
 ) -> None:
     result = load(model)
     scores = result.evaluate(_read(spark, source, reading, result._trained.usage.inputs))
@@ -85,7 +85,7 @@ def evaluate_job(
     print(msgspec.json.encode(scores).decode() if as_json else "\n".join(plain), flush=True)
 
 
-def _read(spark: SparkSession, source: str, reading: Reading, inputs: Inputs) -> DataFrame:
+def _read(spark: SparkSession, source: str, reading: ReadSettings, inputs: Inputs) -> DataFrame:
     shapes = [each.shape for each in of_role(inputs, "features").values()]
     needs = Needs(
         columns=[name for each in inputs.values() for name in each.columns],

@@ -12,7 +12,7 @@ from ps import DataError, SettingsError
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.cells import Needs
 from spark_jobs.job.csv_files import read_csv
-from spark_jobs.job.formats import FORMATS, Options, Reading, format_of
+from spark_jobs.job.formats import FORMATS, IOOptions, ReadSettings, format_of
 from spark_jobs.job.json_files import read_json
 from spark_jobs.job.text import input_files
 from spark_jobs.spark_internals import file_system, hadoop_path_class
@@ -29,7 +29,7 @@ _HIVE_FOLDER = r"/(base_\d{7}|(delete_)?delta_\d{7,}_\d{7,})[^/]*/"
 
 
 def read_sources(
-    spark: SparkSession, sources: Sequence[str], reading: Reading, needs: Needs
+    spark: SparkSession, sources: Sequence[str], reading: ReadSettings, needs: Needs
 ) -> list[DataFrame]:
     """Each source is a path, a URI, or "table:" and a table's name. All feed one model."""
     with plain_spark_errors():
@@ -47,7 +47,7 @@ def read_sources(
         ]
 
 
-def list_files(spark: SparkSession, path: str, options: Options) -> list[str] | None:
+def list_files(spark: SparkSession, path: str, options: IOOptions) -> list[str] | None:
     """The files that Spark would read there. None if there is no such path."""
     try:
         with plain_spark_errors():
@@ -58,7 +58,7 @@ def list_files(spark: SparkSession, path: str, options: Options) -> list[str] | 
         raise
 
 
-def _format(spark: SparkSession, path: str, reading: Reading) -> str:
+def _format(spark: SparkSession, path: str, reading: ReadSettings) -> str:
     files = list_files(spark, path, reading.options)
     if files is None:
         raise DataError(f"cannot read {path!r}: the path does not exist")
@@ -78,7 +78,9 @@ def _format(spark: SparkSession, path: str, reading: Reading) -> str:
     return reading.format or next(iter(found), None) or format_of(path) or "parquet"
 
 
-def _read(spark: SparkSession, path: str, format: str, options: Options, needs: Needs) -> DataFrame:
+def _read(
+    spark: SparkSession, path: str, format: str, options: IOOptions, needs: Needs
+) -> DataFrame:
     if format in ("csv", "json"):
         return (read_csv if format == "csv" else read_json)(spark, path, options, needs)
     try:
@@ -94,7 +96,7 @@ def _read(spark: SparkSession, path: str, format: str, options: Options, needs: 
 
 
 def _read_libsvm(
-    spark: SparkSession, paths: Sequence[str], options: Options, width: int | None
+    spark: SparkSession, paths: Sequence[str], options: IOOptions, width: int | None
 ) -> dict[str, DataFrame]:
     """A file shows only its highest index, so all are read at one width: the model's, if known."""
     options = dict(options)

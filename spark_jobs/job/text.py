@@ -16,7 +16,7 @@ from pyspark.sql import types as T
 from ps import DataError, SettingsError, checks
 from spark_jobs import spark_internals
 from spark_jobs.columns.select import quoted
-from spark_jobs.job.formats import LISTING, Options
+from spark_jobs.job.formats import LISTING, IOOptions
 
 MALFORMED = "psmesh_malformed"
 LENIENT = {"mode": "permissive", "columnNameOfCorruptRecord": MALFORMED}
@@ -51,7 +51,7 @@ def merged(found: T.StructType, stated: T.StructType) -> T.StructType:
     return T.StructType(fields)
 
 
-class Sample(NamedTuple):
+class FileStart(NamedTuple):
     """The start of one file."""
 
     name: str
@@ -59,20 +59,20 @@ class Sample(NamedTuple):
     encoding: str | None  # None for UTF-8, if the user has not named it
 
 
-def input_files(spark: SparkSession, path: str, options: Options) -> list[str]:
+def input_files(spark: SparkSession, path: str, options: IOOptions) -> list[str]:
     listing = {name: value for name, value in options.items() if name in LISTING}
     return spark.read.format("binaryFile").options(**listing).load(path).inputFiles()
 
 
-def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[Sample]:
+def read_starts(spark: SparkSession, path: str, options: IOOptions) -> Iterator[FileStart]:
     """The start of each file, opened and unpacked as Spark does it."""
     read_bytes, decode = spark_internals.file_reader(spark), spark_internals.text_decoder(spark)
 
-    def read(size: int, file: str) -> Sample:
+    def read(size: int, file: str) -> FileStart:
         data = read_bytes(file, size)
         encoding = options.get("encoding") or _WIDE.get(json.detect_encoding(data))
         text = decode(data, encoding or "UTF-8").removeprefix("\ufeff")
-        return Sample(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)
+        return FileStart(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)
 
     files = sorted(map(unquote, input_files(spark, path, options)))
     yield (first := read(_SAMPLE_BYTES, files[0]))
@@ -84,7 +84,7 @@ def read_samples(spark: SparkSession, path: str, options: Options) -> Iterator[S
 
 
 def marked_rows(
-    spark: SparkSession, path: str, format: str, options: Options, schema: T.StructType
+    spark: SparkSession, path: str, format: str, options: IOOptions, schema: T.StructType
 ) -> DataFrame:
     """All rows. One that does not parse has its text in the column `MALFORMED`."""
     # Spark refuses to read the malformed rows alone, as it would if no row had parsed.
@@ -93,7 +93,7 @@ def marked_rows(
     return spark.read.format(format).options(**options | LENIENT).schema(marked).load(path)
 
 
-def suspect_row(rows: DataFrame, path: str, options: Options, odd: Column) -> Row | None:
+def suspect_row(rows: DataFrame, path: str, options: IOOptions, odd: Column) -> Row | None:
     """Of `marked_rows`, one that is `odd`, or that does not parse, unless the user has said what
     to do then."""
     texts = [quoted(field.name) for field in rows.schema if field.dataType == T.StringType()]

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from spark_jobs import spark_internals
-from spark_jobs.launch.jobs import Job
+from spark_jobs.launch.jobs import SparkJob
 from spark_jobs.launch.slots import has_executors, is_local
 
 log = logging.getLogger("psmesh")
@@ -30,7 +30,7 @@ def driver_hosts(context: Any) -> tuple[str, str]:
     return conf.get("spark.driver.bindAddress", host).strip("[]"), host
 
 
-def drop_silent_executors(context: Any, jobs: Sequence[Job], heartbeat_timeout: float) -> None:
+def drop_silent_executors(context: Any, jobs: Sequence[SparkJob], heartbeat_timeout: float) -> None:
     """Of the executors on the hosts where `jobs` ran, remove those that do not answer Spark."""
     if not jobs or not has_executors(context):
         return

@@ -12,13 +12,13 @@ from pyspark import InheritableThread
 from ps import ClusterError
 from spark_jobs import failures
 
-_PARTING_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
+_GRACE_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
 
 
-class Job:
+class SparkJob:
     """A thread whose Spark jobs carry a tag of their own, so that only they are cancelled."""
 
-    def __init__(self, context: Any, title: str, work: Callable[["Job"], None]) -> None:
+    def __init__(self, context: Any, title: str, work: Callable[["SparkJob"], None]) -> None:
         self.cancelled = threading.Event()
         self.tag = f"psmesh-{secrets.token_hex(8)}"
         self._context = context
@@ -48,8 +48,8 @@ class Job:
                 self._context.cancelJobsWithTag(self.tag)
 
 
-def end_all(jobs: Sequence[Job]) -> None:
-    deadline = time.monotonic() + _PARTING_SECONDS
+def end_all(jobs: Sequence[SparkJob]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
     for job in jobs:
         job.thread.join(max(0, deadline - time.monotonic()))
     while alive := [job for job in jobs if job.thread.is_alive()]:

@@ -24,7 +24,7 @@ from spark_jobs import failures, spark_internals
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
-from spark_jobs.launch.jobs import Job, end_all
+from spark_jobs.launch.jobs import SparkJob, end_all
 from spark_jobs.launch.python import map_batches
 from spark_jobs.launch.task import MEMBER, node_task
 
@@ -41,8 +41,8 @@ class SparkLauncher:
         self._batch_size = batch_size
         self._context: Any = rows.sparkSession.sparkContext
         self._lock = threading.RLock()
-        self._current: dict[int, Job] = {}  # by rank
-        self._jobs: list[Job] = []
+        self._current: dict[int, SparkJob] = {}  # by rank
+        self._jobs: list[SparkJob] = []
         self._queued = False
         self._looked = (0.0, False)  # when `is_preparing` last asked Spark, and the answer
 
@@ -79,8 +79,10 @@ class SparkLauncher:
         end_all(self._jobs)
         slots.GATE.leave(self)
 
-    def _start(self, rank: int, title: str, work: Callable[[Job], None], ended: list[Job]) -> None:
-        def run(job: Job) -> None:
+    def _start(
+        self, rank: int, title: str, work: Callable[[SparkJob], None], ended: list[SparkJob]
+    ) -> None:
+        def run(job: SparkJob) -> None:
             try:
                 drop_silent_executors(self._context, ended, self._mesh.heartbeat_timeout)
             except Py4JError as error:  # then Spark's own timeouts must do
@@ -88,20 +90,22 @@ class SparkLauncher:
             if not job.cancelled.is_set():
                 work(job)
 
-        job = self._current[rank] = Job(self._context, title, run)
+        job = self._current[rank] = SparkJob(self._context, title, run)
         job.start()
         self._jobs = [*(each for each in self._jobs if each.thread.is_alive()), job]
 
-    def _cancel(self, *ranks: int) -> list[Job]:
+    def _cancel(self, *ranks: int) -> list[SparkJob]:
         jobs = [self._current.pop(rank) for rank in ranks if rank in self._current]
         for job in jobs:
             job.cancel()
         return jobs
 
-    def _prepare(self, workers: int, servers: int, incarnation: int, job: Job) -> None:
+    def _prepare(self, workers: int, servers: int, incarnation: int, job: SparkJob) -> None:
         try:
             self._queued = True
-            slots.GATE.enter(self, workers, servers, slots.Slots.of(self._context), job.cancelled)
+            slots.GATE.enter(
+                self, workers, servers, slots.TaskSlots.of(self._context), job.cancelled
+            )
             self._queued = False
             # By content, so that a row goes to the same worker however the source is split.
             dealt = self._rows.repartition(workers, F.xxhash64(*self._rows.columns))
@@ -131,13 +135,13 @@ class SparkLauncher:
         rdd = self._tasks(rows, None, slots.profile_without_gpu(self._context))
         return [(rdd, i) for i in range(servers)]
 
-    def _run_node(self, member: Member, job: Job) -> None:
+    def _run_node(self, member: Member, job: SparkJob) -> None:
         outcome: Lost | Exception = Lost(member, "its task ended")
         try:
             self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
             spark_internals.run_partition(self._context, *self._partitions[member.rank])
         except Exception as error:
-            if failures.is_passing(error):
+            if failures.is_transient(error):
                 outcome = Lost(member, failures.summary(error))
             else:
                 outcome = failures.translate(error)

@@ -16,20 +16,20 @@ from pyspark.sql.types import StructType
 from spark_jobs.launch.slots import has_executors, is_local
 from spark_jobs.spark_internals import task_python
 
-Batches = Iterable[pa.RecordBatch]
-Function = Callable[[Batches], Iterator[pa.RecordBatch]]
+RecordBatches = Iterable[pa.RecordBatch]
+BatchFunction = Callable[[RecordBatches], Iterator[pa.RecordBatch]]
 
 OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager shares out GPUs
 _SWAPPING = threading.Lock()
 
 
-def map_batches(frame: DataFrame, function: Function, schema: StructType | str) -> DataFrame:
+def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | str) -> DataFrame:
     with _our_python(frame):
         return frame.mapInArrow(lambda batches: function(batches), schema)
 
 
 def map_rows(
-    frame: DataFrame, columns: list[Column], function: Function, schema: StructType
+    frame: DataFrame, columns: list[Column], function: BatchFunction, schema: StructType
 ) -> Column:
     """A struct for each row, from `columns` alone. The frame's others never leave the JVM."""
     import pandas as pd

@@ -15,7 +15,7 @@ _ROWS_PER_WORKER = 32  # with a smaller share of a batch, a worker costs more th
 
 
 @dataclass(frozen=True)
-class Slots:
+class TaskSlots:
     count: int  # 0 if nothing is known yet
     exact: bool  # on a cluster, executors come and go
     without_gpu: int = 0  # further slots, which only a server can use
@@ -24,7 +24,7 @@ class Slots:
         return self.count - max(0, servers - self.without_gpu)
 
     @classmethod
-    def of(cls, context: SparkContext) -> "Slots":
+    def of(cls, context: SparkContext) -> "TaskSlots":
         conf = context.getConf()
 
         def number(key: str, default: float = 0) -> float:
@@ -77,11 +77,11 @@ def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
 
 
 def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
-    slots = Slots.of(context)
+    slots = TaskSlots.of(context)
     deadline = time.monotonic() + mesh.start_timeout
     while not (slots.count or mesh.workers or resumed) and time.monotonic() < deadline:
         time.sleep(0.2)  # the first executor has yet to register
-        slots = Slots.of(context)
+        slots = TaskSlots.of(context)
     servers = mesh.servers or 0
     room = slots.for_workers(servers)
     default = resumed or max(1, min(room, batch_size // _ROWS_PER_WORKER))
@@ -106,7 +106,7 @@ class Gate:
         self._taken: dict[object, tuple[int, int]] = {}
 
     def enter(
-        self, fit: object, workers: int, servers: int, slots: Slots, give_up: threading.Event
+        self, fit: object, workers: int, servers: int, slots: TaskSlots, give_up: threading.Event
     ) -> None:
         with self._changed:
             while fit not in self._taken and self._taken and not give_up.is_set():

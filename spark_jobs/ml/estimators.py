@@ -21,13 +21,13 @@ from ps.step.meaning import logits
 from spark_jobs.columns.select import find, quoted
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.ml.models import TorchClassifierModel, TorchRegressorModel
-from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, Model
-from spark_jobs.ml.persistence import Stored
+from spark_jobs.ml.params import OPTIMIZERS, ClassifierParams, EstimatorParams, ModelOrFactory
+from spark_jobs.ml.persistence import Persistable
 from spark_jobs.result import Result
 from spark_jobs.trainer import Trainer
 
 
-class _TorchEstimator(EstimatorParams, Stored):
+class _TorchEstimator(EstimatorParams, Persistable):
     def __init__(self, **params: Any) -> None:
         super().__init__()
         self._set(**params)
@@ -49,7 +49,7 @@ class _TorchEstimator(EstimatorParams, Stored):
         )
         return trainer.fit(*_split(frame, indicator)) if indicator else trainer.fit(frame)
 
-    def _model(self) -> Model:
+    def _model(self) -> ModelOrFactory:
         if not self.isSet(self.model):
             raise SettingsError(
                 f"{type(self).__name__} has no model: set model to an nn.Module or a function "

@@ -13,14 +13,14 @@ from pyspark.sql import types as T
 from ps import DataError, SettingsError
 from spark_jobs.columns.select import find, quoted
 from spark_jobs.ml.params import ClassifierParams, SharedParams
-from spark_jobs.ml.persistence import Stored
+from spark_jobs.ml.persistence import Persistable
 from spark_jobs.result import Result, load
 from spark_jobs.scoring import frames
 
 _MADE = "psmesh_made_"
 
 
-class _TorchModel(SharedParams, Stored, Model):
+class _TorchModel(SharedParams, Persistable, Model):
     _result: Result
     _trained_on: str  # the column that `_result` reads, whatever featuresCol is set to later
 

@@ -20,7 +20,7 @@ from torch import nn
 from ps import Mesh, SettingsError, checks
 from spark_jobs.scoring.builders import subclasses_in
 
-Model = nn.Module | Callable[[], nn.Module]
+ModelOrFactory = nn.Module | Callable[[], nn.Module]
 Optimizer = str | Callable[[nn.Module], Any]
 
 OPTIMIZERS = subclasses_in(torch.optim, torch.optim.Optimizer)
@@ -137,19 +137,19 @@ class ClassifierParams(SharedParams, HasProbabilityCol, HasRawPredictionCol):
 
 
 class EstimatorParams(SharedParams):
-    model: "Param[Model]" = _param(
+    model: "Param[ModelOrFactory]" = _param(
         "model",
         "an nn.Module, which is copied and never changed, or a function that builds one.",
         _model,
     )
 
-    def getModel(self) -> Model:
+    def getModel(self) -> ModelOrFactory:
         return self.getOrDefault(self.model)
 
     def setParams(self, **params: Any) -> Self:
         return self._set(**params)
 
-    def setModel(self, value: Model) -> Self:
+    def setModel(self, value: ModelOrFactory) -> Self:
         return self._set(model=value)
 
     def setOptimizer(self, value: Optimizer) -> Self:

@@ -30,15 +30,15 @@ _FILES = "data"  # beside Spark's `metadata`
 _PICKLED = "params.pickle"  # the Params that JSON cannot hold
 
 
-class Stored(Params, MLReadable[Any], MLWritable):
+class Persistable(Params, MLReadable[Any], MLWritable):
     """An estimator or a model. One that has more than its Params fills in the two hooks."""
 
     def write(self) -> MLWriter:
-        return _Writer(self)
+        return _StageWriter(self)
 
     @classmethod
     def read(cls) -> MLReader[Self]:
-        return _Reader(cls)
+        return _StageReader(cls)
 
     def _write_files(self, folder: Path) -> dict[str, Any]:
         """Gives what to add to the metadata."""
@@ -48,11 +48,11 @@ class Stored(Params, MLReadable[Any], MLWritable):
         """Reads back what `_write_files` wrote."""
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=Persistable)
 
 
-class _Writer(MLWriter):
-    def __init__(self, stage: Stored) -> None:
+class _StageWriter(MLWriter):
+    def __init__(self, stage: Persistable) -> None:
         super().__init__()
         self._stage = stage
 
@@ -62,7 +62,7 @@ class _Writer(MLWriter):
         plain = {name: value for name, value in values.items() if _is_json(value)}
         pickled = {name: value for name, value in values.items() if name not in plain}
         with TemporaryDirectory(prefix="psmesh-") as local, _failing("write", path):
-            target = _Place(self.sparkSession, path)
+            target = _StageFolder(self.sparkSession, path)
             if target.exists():
                 raise StorageError(f"{path} exists: replace it with write().overwrite().save(path)")
             if pickled:
@@ -74,7 +74,7 @@ class _Writer(MLWriter):
             DefaultParamsWriter.saveMetadata(self._stage, path, self.sc, extra, plain)
 
 
-class _Reader(MLReader[S]):
+class _StageReader(MLReader[S]):
     def __init__(self, kind: type[S]) -> None:
         super().__init__()
         self._kind = kind
@@ -84,7 +84,7 @@ class _Reader(MLReader[S]):
             metadata = DefaultParamsReader.loadMetadata(path, self.sc)
             self._check(path, metadata)
             local = Path(temporary, _FILES)
-            _Place(self.sparkSession, path).download(local)
+            _StageFolder(self.sparkSession, path).download(local)
             stage = self._kind()._resetUid(metadata["uid"])
             DefaultParamsReader.getAndSetParams(stage, metadata)
             if metadata["pickledParams"]:
@@ -100,7 +100,7 @@ class _Reader(MLReader[S]):
             raise StorageError(f"{path} has format {metadata['format']}: upgrade psmesh to read it")
 
 
-class _Place:
+class _StageFolder:
     """A stage's folder, as Hadoop sees it. `Folder` would pass over `fs.defaultFS`."""
 
     def __init__(self, spark: SparkSession, path: str) -> None:

@@ -23,7 +23,7 @@ from ps.tables.remote import check_ids
 from ps.tensors.files import map_safetensors, stream_safetensors
 from spark_jobs.launch.slots import has_executors
 from spark_jobs.launch.task import claim_resources
-from spark_jobs.scoring.saved import Trained
+from spark_jobs.scoring.saved import TrainedModel
 from spark_jobs.spark_internals import temp_dir
 
 
@@ -37,19 +37,19 @@ class ModelBroadcast:
     path: tuple[str, ...] = field(compare=False)
 
     @classmethod
-    def of(cls, trained: Trained, context: SparkContext) -> "ModelBroadcast":
+    def of(cls, trained: TrainedModel, context: SparkContext) -> "ModelBroadcast":
         model, found, tables = skeleton(trained.model), find_tables(trained.model), None
         if large := large_tables(trained.model):
             put_tables(model, {name: stand_in(name, found[name]) for name in large})
             tables = _share(large, context)
-        pickled = pickle_code(replace(trained, model=model, history=[], memos={}))
+        pickled = pickle_code(replace(trained, model=model, history=[], cache={}))
         digest = hashlib.sha256(pickled).hexdigest()
-        if trained.memos.get("sent", [None])[0] != (key := (context.applicationId, digest)):
-            trained.memos["sent"] = key, context.broadcast(pickled)
-        return cls(digest, tables, trained.memos["sent"][1], module_path())
+        if trained.cache.get("sent", [None])[0] != (key := (context.applicationId, digest)):
+            trained.cache["sent"] = key, context.broadcast(pickled)
+        return cls(digest, tables, trained.cache["sent"][1], module_path())
 
     @contextmanager
-    def open(self) -> Iterator[tuple[Trained, Forward]]:
+    def open(self) -> Iterator[tuple[TrainedModel, Forward]]:
         """The model is on the task's GPU until the block ends. The process keeps it on the CPU."""
         trained, gpu = _unpickle(self), claim_resources(_turn())
         on_cpu = self.tables or trained.usage.device == "cpu"  # a mapped table can stay on disk
@@ -94,10 +94,10 @@ def _share(tables: dict[str, nn.Parameter], context: SparkContext) -> str:
 
 
 @functools.lru_cache(maxsize=1)  # a Python worker is reused, and loads the model once
-def _unpickle(parcel: ModelBroadcast) -> Trained:
-    trained: Trained = unpickle_code(parcel.pickled.value, parcel.path)
-    if parcel.tables:
-        with open(SparkFiles.get(parcel.tables), "rb") as file:
+def _unpickle(broadcast: ModelBroadcast) -> TrainedModel:
+    trained: TrainedModel = unpickle_code(broadcast.pickled.value, broadcast.path)
+    if broadcast.tables:
+        with open(SparkFiles.get(broadcast.tables), "rb") as file:
             put_tables(trained.model, map_safetensors(file))
     for name, layers in find_tables(trained.model).items():
         for layer in layers:

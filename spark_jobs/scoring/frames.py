@@ -25,17 +25,19 @@ from ps.step.metrics import Scores, needs_classes
 from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
-from spark_jobs.launch.python import Batches, map_batches, map_rows
+from spark_jobs.launch.python import RecordBatches, map_batches, map_rows
 from spark_jobs.scoring.broadcast import ModelBroadcast
-from spark_jobs.scoring.predictions import Output, essence, predictions, widened
-from spark_jobs.scoring.saved import Trained
+from spark_jobs.scoring.predictions import ModelOutput, predictions, row_outputs, widened
+from spark_jobs.scoring.saved import TrainedModel
 from spark_jobs.scoring.tasks import ANSWER, Scorer, answer
 
 _SCORES = "psmesh_scores"
 _SAMPLED_ROWS = 8
 
 
-def predict(trained: Trained, frame: DataFrame, raw: bool = False, prefix: str = "") -> DataFrame:
+def predict(
+    trained: TrainedModel, frame: DataFrame, raw: bool = False, prefix: str = ""
+) -> DataFrame:
     """`raw` adds the model's own output, under that name. `prefix` begins each new name."""
     inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
     columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs)
@@ -54,7 +56,7 @@ def predict(trained: Trained, frame: DataFrame, raw: bool = False, prefix: str =
     return frame.select("*", scores.alias(_SCORES)).select("*", *made).drop(_SCORES)
 
 
-def evaluate(trained: Trained, frame: DataFrame) -> dict[str, Any]:
+def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
     if trained.objective is None:
         raise SettingsError("the loss was your own code, which was not loaded: pass loss= to load")
     inputs = dict(trained.usage.inputs)
@@ -72,7 +74,7 @@ def evaluate(trained: Trained, frame: DataFrame) -> dict[str, Any]:
     return scores
 
 
-def _features(trained: Trained, frame: DataFrame) -> Inputs:
+def _features(trained: TrainedModel, frame: DataFrame) -> Inputs:
     """Those that stand for a label may be missing now: the targets of the model's own loss or,
     if there is no label, any that `collate` gets."""
     usage, names = trained.usage, set(map(str.lower, frame.columns))
@@ -88,7 +90,7 @@ def _features(trained: Trained, frame: DataFrame) -> Inputs:
     return {key: each for key, each in features.items() if key not in absent} or features
 
 
-def _scorer(trained: Trained, frame: DataFrame, inputs: Inputs) -> Scorer:
+def _scorer(trained: TrainedModel, frame: DataFrame, inputs: Inputs) -> Scorer:
     if trained.usage.collated and trained.collate is None:
         raise SettingsError(
             "the model was trained with collate, which was not loaded: pass collate= to load"
@@ -96,7 +98,7 @@ def _scorer(trained: Trained, frame: DataFrame, inputs: Inputs) -> Scorer:
     return Scorer(ModelBroadcast.of(trained, frame.sparkSession.sparkContext), inputs)
 
 
-def _ask(title: str, work: Callable[[Batches], bytes], rows: DataFrame) -> list[bytes]:
+def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) -> list[bytes]:
     with plain_spark_errors():
         parts = map_batches(rows, partial(answer, title, work), ANSWER).collect()
     for part in parts:
@@ -105,19 +107,19 @@ def _ask(title: str, work: Callable[[Batches], bytes], rows: DataFrame) -> list[
     return [part.answer for part in parts if part.answer]
 
 
-def _sample_output(trained: Trained, frame: DataFrame, scorer: Scorer) -> Output:
+def _sample_output(trained: TrainedModel, frame: DataFrame, scorer: Scorer) -> ModelOutput:
     """Spark needs the new columns' types at once. Zeros show them, but `collate` needs rows."""
     if not trained.usage.collated:
         zeros = {key: _zeros(each) for key, each in scorer.inputs.items()}
         model = skeleton(trained.model).eval()
         with torch.no_grad():
             outcome = Forward(model, next(model.parameters()).device)(Feed()(zeros, training=False))
-        return essence(outcome.output, outcome.rows, trained.usage.meaning)
+        return row_outputs(outcome.output, outcome.rows, trained.usage.meaning)
     rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
     if not (found := _ask("prediction", scorer.sample, rows)):
         by_class = trained.usage.meaning.outputs in ("classes", "distribution")
         return torch.zeros(1, 2 if by_class else 1)
-    sample: Output = unpack(found[0])
+    sample: ModelOutput = unpack(found[0])
     return sample
 
 
@@ -126,7 +128,7 @@ def _zeros(each: Input) -> Any:
     return Ragged.of(zeros, np.ones(2, np.int64)) if each.ragged else zeros
 
 
-def _settled(trained: Trained, sample: Output) -> Meaning:
+def _settled(trained: TrainedModel, sample: ModelOutput) -> Meaning:
     """The model's meaning. If it was never tried in training, as in format 1, the job decides."""
     meaning = trained.usage.meaning
     if isinstance(sample, dict):

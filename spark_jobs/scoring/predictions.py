@@ -11,12 +11,12 @@ from torch import Tensor
 from ps import SettingsError
 from ps.step.meaning import BINARY, Meaning, find_logits, probabilities
 
-Output = Tensor | dict[str, Tensor]
+ModelOutput = Tensor | dict[str, Tensor]
 
 _LEAST = 1e-15  # of a probability, so that its logit is finite
 
 
-def essence(output: Any, rows: int, meaning: Meaning) -> Output:
+def row_outputs(output: Any, rows: int, meaning: Meaning) -> ModelOutput:
     """The scores; or, of a mapping without `logits`, the tensors that have a row for each row."""
     found: Any = output if find_logits(output) is None else meaning.scores(output, "predict")
     if isinstance(found, Mapping):
@@ -35,7 +35,7 @@ def essence(output: Any, rows: int, meaning: Meaning) -> Output:
 
 
 def predictions(
-    output: Output, meaning: Meaning, raw: bool, classes: Sized | None
+    output: ModelOutput, meaning: Meaning, raw: bool, classes: Sized | None
 ) -> pa.RecordBatch:
     """A class is given by its number. Whatever has several values a row is a flat array."""
     if isinstance(output, dict):

@@ -55,7 +55,7 @@ class Usage(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Trained:
+class TrainedModel:
     model: nn.Module
     usage: Usage
     objective: Objective | None  # None if it was code that has not been loaded
@@ -63,24 +63,24 @@ class Trained:
     builder: Builder | None
     history: list[Record]
     collate: Collate | None = None  # likewise None if it has not been loaded
-    memos: dict[str, Any] = field(default_factory=dict)  # of work that scoring need not repeat
+    cache: dict[str, Any] = field(default_factory=dict)  # of work that scoring need not repeat
 
 
-class _Version(msgspec.Struct):
+class _FormatNumber(msgspec.Struct):
     format: int
 
 
-class _FirstUsage(msgspec.Struct):
+class _UsageV1(msgspec.Struct):
     outputs: str | None
 
 
-class _FirstFormat(msgspec.Struct):
+class _DescriptionV1(msgspec.Struct):
     """All that format 1 knew of the output's meaning."""
 
-    usage: _FirstUsage
+    usage: _UsageV1
 
 
-class _Description(_Version):
+class _Description(_FormatNumber):
     usage: Usage
     loss: str | None
     metrics: dict[str, str]
@@ -91,7 +91,7 @@ class _Description(_Version):
     sha256: str = _NO_DIGEST
 
 
-def save(trained: Trained, folder: Folder) -> None:
+def save(trained: TrainedModel, folder: Folder) -> None:
     """Replaces a model that is there. The description goes last, and holds the checksums."""
     objective, collate, code = trained.objective, Builder.of(trained.collate), None
     named = {name: metric for name, metric in trained.metrics.items() if isinstance(metric, str)}
@@ -99,9 +99,9 @@ def save(trained: Trained, folder: Folder) -> None:
     tensors, rest = split_state(trained.model)
     rebuilt = trained.builder and not rest.unstored
     if not rebuilt or unnamed or named != trained.metrics:
-        hollow = None if rebuilt else _hollow(trained.model)
+        empty = None if rebuilt else _without_weights(trained.model)
         loss = objective and (objective.name or objective.function)
-        code = pickle_code((hollow, loss, trained.metrics, trained.collate))
+        code = pickle_code((empty, loss, trained.metrics, trained.collate))
     digest = hashlib.sha256()
     folder.write(WEIGHTS, _digesting(stream_safetensors(tensors), digest.update))
     checksums = {WEIGHTS: digest.hexdigest()}
@@ -144,7 +144,7 @@ def load(
     model: nn.Module | Callable[[], nn.Module] | None,
     collate: Collate | None,
     loss: Any,
-) -> Trained:
+) -> TrainedModel:
     found = _describe(folder)
     if collate is not None and not found.usage.collated:
         raise SettingsError(f"the model in {folder} was trained without collate: leave it out")
@@ -177,7 +177,7 @@ def load(
         raise SettingsError(f"the weights in {folder} do not fit this model: {error}") from None
     objective = _objective(stored_loss if loss is None else loss, found.usage)
     builder = found.builder if own else Builder.of(source)
-    return Trained(built, found.usage, objective, metrics, builder, found.history, collate)
+    return TrainedModel(built, found.usage, objective, metrics, builder, found.history, collate)
 
 
 def _objective(loss: Any, usage: Usage) -> Objective | None:
@@ -198,7 +198,7 @@ def _with_digest(text: bytes, digest: str) -> bytes:
     return text[: found.start()] + digest.encode() + text[found.end() :]
 
 
-def _is_whole(text: bytes, version: int) -> bool:
+def _is_intact(text: bytes, version: int) -> bool:
     if not (digests := _DIGEST.findall(text)):
         return version == 1
     return bool(checksum(_with_digest(text, _NO_DIGEST)) == digests[-1].decode())
@@ -241,23 +241,23 @@ def _describe(folder: Folder) -> _Description:
         hint = f"; did you mean {folder / 'model'}?" if "model" in folder.names() else ""
         raise SettingsError(f"{folder} holds no saved model: it has no {DESCRIPTION}{hint}")
     try:
-        version = msgspec.json.decode(data, type=_Version).format
-        if not _is_whole(data, version):
+        version = msgspec.json.decode(data, type=_FormatNumber).format
+        if not _is_intact(data, version):
             raise StorageError(f"{folder / DESCRIPTION} is damaged: its checksum does not match")
         if version > FORMAT:
             raise StorageError(f"{folder} has format {version}: upgrade psmesh to read it")
         found = msgspec.json.decode(data, type=_Description)
         if version == 1:
-            outputs = msgspec.json.decode(data, type=_FirstFormat).usage.outputs
+            outputs = msgspec.json.decode(data, type=_DescriptionV1).usage.outputs
             found.usage = replace(found.usage, meaning=Meaning(outputs))
         return found
     except (UnicodeError, RecursionError, msgspec.DecodeError) as error:
         raise StorageError(f"{folder / DESCRIPTION} is damaged: {error}") from None
 
 
-def _hollow(model: nn.Module) -> nn.Module:
+def _without_weights(model: nn.Module) -> nn.Module:
     """The model without its parameters' values, which are stored once, in the weights."""
-    hollow = skeleton(model)
-    for parameter in hollow.parameters():
+    empty = skeleton(model)
+    for parameter in empty.parameters():
         parameter.data = parameter.new_empty(0)
-    return copy.deepcopy(hollow).cpu()
+    return copy.deepcopy(empty).cpu()

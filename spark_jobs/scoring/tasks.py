@@ -16,54 +16,56 @@ from ps.step.meaning import Meaning
 from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
-from spark_jobs.launch.python import Batches
+from spark_jobs.launch.python import RecordBatches
 from spark_jobs.scoring.broadcast import ModelBroadcast
-from spark_jobs.scoring.predictions import conform, essence, predictions
-from spark_jobs.scoring.saved import Trained
+from spark_jobs.scoring.predictions import conform, predictions, row_outputs
+from spark_jobs.scoring.saved import TrainedModel
 
 ANSWER = "answer binary, kind string, text string"
 
 
 @dataclass(frozen=True)
 class Scorer:
-    parcel: ModelBroadcast
+    broadcast: ModelBroadcast
     inputs: Inputs  # those that the batches hold
 
     def predict(
-        self, meaning: Meaning, raw: bool, schema: pa.Schema, batches: Batches
+        self, meaning: Meaning, raw: bool, schema: pa.Schema, batches: RecordBatches
     ) -> Iterator[pa.RecordBatch]:
         """A skipped row gets nulls."""
-        with releasing_gpu(), self.parcel.open() as (trained, forward):
+        with releasing_gpu(), self.broadcast.open() as (trained, forward):
             classes = label.classes if (label := trained.usage.inputs.get("label")) else None
             for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
                 outcomes = self._run(trained, forward, columns)
-                found = (essence(each.output, each.rows, meaning) for each in outcomes)
+                found = (row_outputs(each.output, each.rows, meaning) for each in outcomes)
                 parts = [predictions(each, meaning, raw, classes) for each in found]
                 made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
                 if not valid.all():
                     made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
                 yield from made.combine_chunks().to_batches()
 
-    def evaluate(self, batches: Batches) -> bytes:
-        with self.parcel.open() as (trained, forward):
+    def evaluate(self, batches: RecordBatches) -> bytes:
+        with self.broadcast.open() as (trained, forward):
             assert trained.objective
             scores = Scores(trained.objective, trained.metrics)
             for outcome in self._outcomes(trained, forward, batches):
                 scores.add(outcome)
             return scores.packed()
 
-    def sample(self, batches: Batches) -> bytes:
+    def sample(self, batches: RecordBatches) -> bytes:
         """Some rows' output. Empty if none is valid."""
-        with self.parcel.open() as (trained, forward):
+        with self.broadcast.open() as (trained, forward):
             outcomes, meaning = self._outcomes(trained, forward, batches), trained.usage.meaning
-            return next((pack(essence(o.output, o.rows, meaning)) for o in outcomes), b"")
+            return next((pack(row_outputs(o.output, o.rows, meaning)) for o in outcomes), b"")
 
-    def _outcomes(self, trained: Trained, forward: Forward, batches: Batches) -> Iterator[Outcome]:
+    def _outcomes(
+        self, trained: TrainedModel, forward: Forward, batches: RecordBatches
+    ) -> Iterator[Outcome]:
         for decoded in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
             yield from self._run(trained, forward, decoded.columns)
 
     @torch.no_grad()
-    def _run(self, trained: Trained, forward: Forward, columns: Columns) -> Iterator[Outcome]:
+    def _run(self, trained: TrainedModel, forward: Forward, columns: Columns) -> Iterator[Outcome]:
         """On copies, since Arrow's memory is read-only and a model may write to its input."""
         feed, size = make_feed(self.inputs, trained.collate), trained.usage.forward_rows
         for start in range(0, count_rows(columns), size):
@@ -73,7 +75,7 @@ class Scorer:
 
 
 def answer(
-    title: str, work: Callable[[Batches], bytes], batches: Batches
+    title: str, work: Callable[[RecordBatches], bytes], batches: RecordBatches
 ) -> Iterator[pa.RecordBatch]:
     """One row: the result, or the error, which thus reaches the user without Spark's wrapping."""
     packed, kind, text = b"", "", ""

@@ -9,8 +9,8 @@ import torch
 from ps.state.locations import resolve
 from spark_jobs import load
 from spark_jobs.job.cells import Needs
-from spark_jobs.job.formats import Reading
-from spark_jobs.job.outputs import Output
+from spark_jobs.job.formats import ReadSettings
+from spark_jobs.job.outputs import Destination
 from spark_jobs.job.sources import read_sources
 from tests.support.spark import ROOT, local_frame
 
@@ -48,7 +48,7 @@ def test_predictions_in_csv_keep_the_input_and_replace_nothing(psmesh, tmp_path)
 def test_text_that_a_spreadsheet_would_run_stays_text(spark, tmp_path):
     formulas, plain = ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1"], ["-1.5", "+2", "-", "a=b"]
     rows = local_frame(spark, [(text, -1) for text in formulas + plain], "`=a` string, b int")
-    Output.at(str(tmp_path / "out.csv"), None).write(rows.coalesce(1))
+    Destination.at(str(tmp_path / "out.csv"), None).write(rows.coalesce(1))
     found = pd.read_csv(next((tmp_path / "out.csv").glob("*.csv")))
     assert list(found["'=a"]) == [f"'{text}" for text in formulas] + plain
     assert set(found.b) == {-1}
@@ -70,7 +70,7 @@ def test_sparks_settings_say_what_a_uri_means(spark):
 def test_libsvm_is_read_at_the_models_width(psmesh, spark, tmp_path):
     (tmp_path / "a.svm").write_text("0 2:1\n")
     psmesh("predict", MODEL, "~/a.svm", "~/out", "--output-format", "json")
-    (out,) = read_sources(spark, [str(tmp_path / "out")], Reading(), Needs(["prediction"]))
+    (out,) = read_sources(spark, [str(tmp_path / "out")], ReadSettings(), Needs(["prediction"]))
     assert out.first().features == [0, 1, *[0] * 14]
 
 

@@ -51,7 +51,7 @@ def compiled():
 
 def save(model, path, builder=None):
     usage = saved.Usage({}, 8, False, "cpu", 0, meaning=MEANING)
-    trained = saved.Trained(model, usage, Objective("model"), {}, Builder.of(builder), HISTORY)
+    trained = saved.TrainedModel(model, usage, Objective("model"), {}, Builder.of(builder), HISTORY)
     saved.save(trained, Folder.at(path))
 
 

@@ -41,7 +41,7 @@ _PARTITION = 1 << 33  # `monotonically_increasing_id` counts a partition's rows 
 _LABEL = alias("label", 0)
 
 
-class Sample(NamedTuple):
+class RowSample(NamedTuple):
     rows: Columns  # empty if none of the first is valid
     labels: set[Any]  # of more rows than those, if the label is one number
 
@@ -80,7 +80,7 @@ def read_output(
         return Findings(objective.meaning), inputs
     await_executor(frame, spec.mesh)
     sample = _take_sample(frame, inputs)
-    found = _try(spec, sample, inputs, collate)
+    found = _probe(spec, sample, inputs, collate)
     count, ignored = found.classes, found.meaning.ignored
     if not count or not _is_one_number(inputs.get("label")) or 0 <= ignored < count:
         return found, inputs
@@ -95,7 +95,7 @@ def read_output(
         *(str(label), count, values[0], values[-1], count - 1),
     )
     inputs = inputs | {"label": label}
-    return _try(spec, _take_sample(frame, inputs), inputs, collate), inputs
+    return _probe(spec, _take_sample(frame, inputs), inputs, collate), inputs
 
 
 def await_executor(frame: DataFrame, mesh: Mesh) -> None:
@@ -110,7 +110,7 @@ def await_executor(frame: DataFrame, mesh: Mesh) -> None:
         time.sleep(0.2)
 
 
-def _try(spec: TrainSpec, sample: Sample, inputs: Inputs, collate: Collate | None) -> Findings:
+def _probe(spec: TrainSpec, sample: RowSample, inputs: Inputs, collate: Collate | None) -> Findings:
     objective = spec.objective
     if not sample.rows:
         why = "none of the first rows is valid"
@@ -122,7 +122,7 @@ def _try(spec: TrainSpec, sample: Sample, inputs: Inputs, collate: Collate | Non
         return probe(model, objective, make_feed(inputs, collate), sample.rows, purpose)
 
 
-def _take_sample(frame: DataFrame, inputs: Inputs) -> Sample:
+def _take_sample(frame: DataFrame, inputs: Inputs) -> RowSample:
     """One Spark job, which reads no more partitions than it needs."""
     selected = frame.select(selection(frame, inputs)).dropna()
     numbered = _is_one_number(inputs.get("label"))
@@ -137,14 +137,14 @@ def _take_sample(frame: DataFrame, inputs: Inputs) -> Sample:
     with plain_spark_errors():
         rows = selected.take(_LABELS if numbered else MOST_ROWS)
     labels = {row[_LABEL] for row in rows} if numbered else set()
-    whole = [row for row in rows if all(value is not None for value in row)][:MOST_ROWS]
+    complete = [row for row in rows if all(value is not None for value in row)][:MOST_ROWS]
     schema = to_arrow_schema(selected.schema)
-    arrays = [pa.array([row[field.name] for row in whole], field.type) for field in schema]
+    arrays = [pa.array([row[field.name] for row in complete], field.type) for field in schema]
     decoded = Decoder(inputs, skip_invalid=True)([pa.record_batch(arrays, schema.names)])
     try:
-        return Sample(next((each.columns for each in decoded if each.columns), {}), labels)
+        return RowSample(next((each.columns for each in decoded if each.columns), {}), labels)
     except DataError:  # which the workers will report
-        return Sample({}, labels)
+        return RowSample({}, labels)
 
 
 def _is_one_number(label: Input | None) -> bool:
@@ -153,7 +153,7 @@ def _is_one_number(label: Input | None) -> bool:
     return not label.source.startswith(("array", "vector", "boolean"))
 
 
-def _own_classes(frame: DataFrame, inputs: Inputs, sample: Sample, count: int) -> Input | None:
+def _own_classes(frame: DataFrame, inputs: Inputs, sample: RowSample, count: int) -> Input | None:
     """The label, with its values as classes, if it holds `count` that are not 0 to `count` - 1.
 
     That takes a pass over the rows that have all `inputs`, unless the sample has settled it.

@@ -1,4 +1,4 @@
-"""Everything that is said on a link. Bulk data rides beside a message, as its payload.
+"""The messages that links carry. Bulk data travels beside a message, as its payload.
 
 The coordinator works in rounds: it gives every node an order, and waits for every answer.
 """
@@ -13,7 +13,7 @@ COORDINATOR = -1  # stands where a rank would
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """The header of a frame, tagged with its class's name."""
 
 
 class RowCounts(Struct, frozen=True):
@@ -76,7 +76,7 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Payload: the pickled spec. `path` is where the driver found its modules."""
+    """Admits a node. Payload: the pickled `TrainSpec`. `path` is the driver's import path."""
 
     path: tuple[str, ...]
 
@@ -111,7 +111,7 @@ class Restore(Message, frozen=True):
 
 
 class Fill(Message, frozen=True):
-    """Payload: some of your rows of a table, from your row `start` on, with so many planes."""
+    """Load table rows, from your row `start` on. Payload: the rows, `planes` values deep."""
 
     table: int
     start: int
@@ -119,11 +119,11 @@ class Fill(Message, frozen=True):
 
 
 class Mirror(Message, frozen=True):
-    """Copy your rows `to` the keepers that lack them, and wait for those of the `awaited`."""
+    """Copy your table rows `to` the replicas that lack them; wait for the `awaited` owners'."""
 
     to: tuple[int, ...]
     awaited: tuple[int, ...]
-    wards: tuple[int, ...]  # all the owners whose snapshots you keep
+    wards: tuple[int, ...]  # all the owners whose snapshots you replicate
 
 
 class PublishAll(Message, frozen=True):
@@ -158,7 +158,7 @@ class Snapshot(Message, frozen=True):
     """Copy your state, and send it on in the background. Older snapshots go, but for `keep`."""
 
     snapshot: int
-    keepers: tuple[int, ...]
+    keepers: tuple[int, ...]  # the ranks that get a replica
     keep: int | None
 
 
@@ -175,7 +175,7 @@ class Read(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    """After `Validate`, the payload holds the worker's scores."""
+    """Says that an order is carried out. After `Validate`, the payload holds the scores."""
 
     generation: int
 
@@ -185,7 +185,7 @@ class Assigned(Done, frozen=True):
 
 
 class Trained(Done, frozen=True):
-    """When a record closes, the payload holds the untrained state that has changed."""
+    """Answers `Train`. At a record's end, the payload is the changed untrained state."""
 
     loss_sum: LossSum
     bytes_sent: int
@@ -237,7 +237,7 @@ class Unfit(Message, frozen=True):
 
 
 class Push(Message, frozen=True):
-    """Payload: a shard's mean gradient over rows that weigh `weight`; none if that is 0."""
+    """A shard's mean gradient, as payload, over rows that weigh `weight`; none if that is 0."""
 
     shard: int
     step: int
@@ -257,7 +257,7 @@ class Norm(Message, frozen=True):
 
 
 class Publish(Message, frozen=True):
-    """Payload: a shard's weights after `version` steps; none if only the clock has moved."""
+    """A shard's weights after `version` steps, as payload; none if only the clock has moved."""
 
     shard: int
     version: int
@@ -268,24 +268,24 @@ class Publish(Message, frozen=True):
 
 
 class SnapshotPart(Message, frozen=True):
-    """Payload: `owner`'s packed state."""
+    """One node's part of a snapshot. Payload: `owner`'s packed state."""
 
     snapshot: int
     owner: int
 
 
 class Fetch(Message, frozen=True):
-    """Payload: the owner's numbers of the rows that a worker needs."""
+    """Asks an owner for table rows. Payload: their indices among that owner's rows."""
 
     table: int
 
 
 class Fetched(Message, frozen=True):
-    """Payload: their weights."""
+    """Answers `Fetch`. Payload: the rows' weights."""
 
 
 class Copy(Message, frozen=True):
-    """Payload: a block of all of `owner`'s rows, for a keeper or a replacement."""
+    """One block of a full copy of `owner`'s table rows, for a replica or a replacement."""
 
     owner: int
     table: int
@@ -294,13 +294,13 @@ class Copy(Message, frozen=True):
 
 
 class Changes(Message, frozen=True):
-    """Payload: the sender's rows that changed since the snapshot before. Its `SnapshotPart` follows."""
+    """The sender's table rows that changed since the last snapshot, sent before its part."""
 
     snapshot: int
 
 
 class Excerpt(Message, frozen=True):
-    """Payload: what a `Read` asked of `owner`."""
+    """Answers `Read`. Payload: those rows of `owner`."""
 
     snapshot: int
     owner: int

@@ -1,4 +1,4 @@
-"""All that knows Spark: the trainer, its results, job files and the command line."""
+"""The Spark side of psmesh: the trainer, its results, job files and the command line."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -15,7 +15,7 @@ _LINE_SECONDS = 30.0
 
 
 class Display:
-    """Also hands each record to the user's callbacks."""
+    """Shows a fit's progress, and passes each record to the user's callbacks."""
 
     def __init__(
         self, epochs: int, callbacks: Sequence[Callable[[Record], object]], steps: bool = False

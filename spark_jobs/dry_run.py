@@ -1,4 +1,4 @@
-"""Before a fit: the model is tried on a few rows, to size lazy layers and to read its output."""
+"""Tries the model on a few rows before a fit, to size lazy layers and interpret its output."""
 
 import copy
 import logging
@@ -99,7 +99,7 @@ def read_output(
 
 
 def await_executor(frame: DataFrame, mesh: Mesh) -> None:
-    """Spark would let a job wait for ever. With dynamic allocation, the job calls an executor."""
+    """Waits, for a limited time, for a task slot. Under dynamic allocation, a job brings one."""
     context, deadline = frame.sparkSession.sparkContext, time.monotonic() + mesh.start_timeout
     while not slots.is_dynamic(context) and not registered_slots(context):
         if time.monotonic() > deadline:
@@ -123,7 +123,7 @@ def _probe(spec: TrainSpec, sample: RowSample, inputs: Inputs, collate: Collate 
 
 
 def _take_sample(frame: DataFrame, inputs: Inputs) -> RowSample:
-    """One Spark job, which reads no more partitions than it needs."""
+    """Brings the first rows to the driver, reading no more partitions than it needs."""
     selected = frame.select(selection(frame, inputs)).dropna()
     numbered = _is_one_number(inputs.get("label"))
     early = F.monotonically_increasing_id() % _PARTITION < MOST_ROWS

@@ -1,4 +1,4 @@
-"""Spark's errors, without the JVM's stack traces."""
+"""Turns Spark's errors into psmesh's, without the JVM's stack traces."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def summary(error: Exception) -> str:
 
 
 def is_transient(error: Exception) -> bool:
-    """Was it the machinery that failed, so that another try may well succeed?"""
+    """Did the cluster fail, rather than the user's code, so that a retry may succeed?"""
     return any(sign in _text(error) for sign in _TRANSIENT)
 
 

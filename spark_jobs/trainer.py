@@ -173,7 +173,7 @@ class Trainer:
         return inputs  # here, arrays that differ in length are a fault in the data
 
     def _dry_run(self, df: DataFrame, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
-        """The spec of one fit, with what trying the model on a few rows has shown."""
+        """Tries the model on a few rows, and returns this fit's `TrainSpec` and inputs."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
             settings = self._make_spec.keywords
@@ -220,7 +220,7 @@ class Trainer:
 
 
 def _check_held_out(run: Run, wanted: float) -> None:
-    """Gives a notice if the share held out is further from `wanted` than chance explains."""
+    """Warns if the share held out is further from `wanted` than chance explains."""
     manifests: list[Manifest] = []
 
     def note(manifest: Manifest) -> bool:
@@ -240,7 +240,7 @@ def _check_held_out(run: Run, wanted: float) -> None:
 
 
 def _sort_callbacks(callbacks: object) -> tuple[list[Any], EarlyStopping | None]:
-    """Early stopping is decided by the coordinator, so that it holds through a recovery."""
+    """Splits off `EarlyStopping`, which the coordinator applies so that it survives recovery."""
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [None]
     stoppers = [each for each in listed if isinstance(each, EarlyStopping)]
     functions = [each for each in listed if callable(each)]

@@ -1,1 +1,1 @@
-"""Fewer bytes on the wire: the codecs, and the state that keeps them from losing anything."""
+"""Compression of gradients and weights: the codecs, and their error feedback."""

@@ -1,4 +1,4 @@
-"""What every codec does. A codec has no state, and works on one shard's flat tensor at a time."""
+"""The interface of a codec. It has no state, and works on one shard's flat tensor at a time."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from ps.tensors.convert import to_device
 
 
 class Codec(ABC):
-    """A packet is a tensor of bytes. No infinity or NaN ever decodes to a number.
+    """Compresses a tensor into a packet of bytes. No infinity or NaN ever decodes to a number.
 
     Each codec is written in torch, for any device and float type. For float32 on the CPU it has
     kernels too, which give the same bits.

@@ -105,10 +105,10 @@ def decode_integers(
 
 
 @_kernel
-def _to_half(value: float32, is_bf16: bool) -> Any:
+def _to_half(value: float32, bf16: bool) -> Any:
     bits = _bits(value)
     size = int32(bits & _MAGNITUDE)
-    if is_bf16:
+    if bf16:
         held = min(size, int32(0x7F7F0000))
         half = int32(held + 0x7FFF + ((held >> 16) & 1)) >> 16
         infinity, nan = 0x7F80, 0x7FC0
@@ -123,8 +123,8 @@ def _to_half(value: float32, is_bf16: bool) -> Any:
 
 
 @_kernel
-def _from_half(half: np.int16, is_bf16: bool) -> Any:
-    if is_bf16:
+def _from_half(half: np.int16, bf16: bool) -> Any:
+    if bf16:
         return _float(int32(half) << 16)
     size = int32(half & 0x7FFF)
     normal = int32((size << 13) + ((224 if size >= 0x7C00 else 112) << 23))
@@ -133,21 +133,19 @@ def _from_half(half: np.int16, is_bf16: bool) -> Any:
 
 
 @_kernel
-def encode_halves(
-    values: Array, memory: Array, difference: bool, is_bf16: bool, out: Array
-) -> None:
+def encode_halves(values: Array, memory: Array, difference: bool, bf16: bool, out: Array) -> None:
     sign = float32(-1 if difference else 1)
     for i in range(len(values)):
         wanted = values[i] + sign * memory[i]
-        out[i] = half = _to_half(wanted, is_bf16)
-        sent = _from_half(half, is_bf16)
+        out[i] = half = _to_half(wanted, bf16)
+        sent = _from_half(half, bf16)
         memory[i] = memory[i] + sent if difference else wanted - sent
 
 
 @_kernel
-def decode_halves(halves: Array, is_bf16: bool, out: Array, gain: float32, add: bool) -> None:
+def decode_halves(halves: Array, bf16: bool, out: Array, gain: float32, add: bool) -> None:
     for i in range(len(out)):
-        value = _from_half(halves[i], is_bf16) * gain
+        value = _from_half(halves[i], bf16) * gain
         out[i] = out[i] + value if add else value
 
 

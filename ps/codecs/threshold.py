@@ -18,7 +18,7 @@ _CLIP = 5  # a residual is held to this many times the size that is sent
 
 
 class Threshold(Codec):
-    """Each packet finds its own threshold, from a sample, so there is no state to restore.
+    """Sends the entries above a threshold, which is sampled anew each time and so is no state.
 
     A server passes on what all its workers sent, so its packets may be `workers` times as dense.
     """

@@ -11,7 +11,7 @@ from ps.net.link import Link
 
 
 class ControlServer:
-    """Each node has one link for orders, and dials another to hand in parts of checkpoints."""
+    """Serves the nodes' links: one each for orders, and one for parts of checkpoints."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class ControlServer:
             link.close()
 
     def listen_host(self, member: Member) -> str:
-        """Where the node's own link to us comes from: an interface that is known to route.
+        """The address for a node to listen on: that of its link to us, which is known to route.
 
         A node on the driver's host may come over loopback, if the host's name resolves there.
         Remote peers can reach it as they reach the driver.

@@ -10,8 +10,8 @@ _MEMORY = (
 
 
 class Failures:
-    """The count starts again when training gets further than it has ever been. Nodes that are
-    lost together, as with their host, count once."""
+    """Counts failures since training last got further than ever before. Nodes that are lost
+    together, as with their host, count once."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -25,12 +25,12 @@ class Failures:
             self._furthest, self._count = step, 0
 
     def recovered(self, step: int) -> None:
-        """All nodes have answered, and stand at `step`."""
+        """Notes that a recovery is complete, with all nodes at `step`."""
         self._furthest = max(self._furthest, step)
         self._counted_up_to = 0
 
     def count(self, cause: str, lost: Lost | None, latest_incarnation: int) -> str:
-        """Raises `ClusterError` past the limit. Returns a hint to follow the notice, if any."""
+        """Counts a failure, and raises past the limit. Returns a hint for the notice, if any."""
         if lost and lost.member.incarnation <= self._counted_up_to:
             return ""
         self._counted_up_to = latest_incarnation

@@ -1,4 +1,4 @@
-"""The seam between a fit and whatever starts its nodes."""
+"""The interface between a fit and whatever starts its nodes."""
 
 from collections.abc import Callable
 from typing import Protocol

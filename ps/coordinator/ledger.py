@@ -24,7 +24,7 @@ class SnapshotCopies:
 
 
 class Budget:
-    """Time for one kind of saving. All of it counts, from the order until the last byte is safe."""
+    """Limits the time spent on snapshots, or on checkpoints, from order to last byte."""
 
     def __init__(self, pace: Pace, gap: float, now: float, expected: float = 0.0) -> None:
         """The first save waits until its `expected` seconds have been earned."""
@@ -49,7 +49,7 @@ class Budget:
 
 
 class Ledger:
-    """A snapshot counts once every copy is confirmed. The one before stays until then."""
+    """Tracks snapshots. One is committed once all copies are confirmed, and replaces the last."""
 
     def __init__(self, pace: Pace, now: float, table_bytes: int = 0) -> None:
         self._count = 0
@@ -68,7 +68,7 @@ class Ledger:
         return Save.SNAPSHOT if self._snapshots.allows(now, epoch_end=epoch_end) else Save.NOTHING
 
     def blocks(self, save: Save) -> bool:
-        """Is an earlier one still on its way?"""
+        """Must `save` wait for an earlier snapshot or checkpoint that is still under way?"""
         writing = save is Save.CHECKPOINT and self._writing is not None
         return save is not Save.NOTHING and (self._pending is not None or writing)
 
@@ -100,12 +100,12 @@ class Ledger:
             self._checkpoints.end(now)
 
     def abandon(self) -> None:
-        """The generation is over, and with it whatever was on its way."""
+        """Forgets the snapshot and the checkpoint under way, as their generation is over."""
         self._pending = self._writing = None
         self._snapshots.busy = self._checkpoints.busy = False
 
     def forget(self, holder: int) -> None:
-        """If this node held the last copy of some part, the snapshot is gone."""
+        """Forgets a lost node's copies, and the snapshot too if one of them was the last."""
         if self.committed:
             for holders in self.committed.holders:
                 holders.discard(holder)

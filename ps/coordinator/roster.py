@@ -20,7 +20,7 @@ class RankState:
 
 
 class Roster:
-    """Only the incarnation that was launched last may hold a rank. Any other is fenced off."""
+    """Tracks each rank's process. Only the latest launch may hold it; others are fenced off."""
 
     def __init__(self, world: World, servers: int) -> None:
         self._servers = servers
@@ -66,7 +66,7 @@ class Roster:
         self._world.welcome(place.member, hello)
 
     def admit(self, rank: int, loaded: Loaded) -> bool:
-        """False if a replacement was given other rows than its predecessor."""
+        """Notes a node's loaded rows. False if they differ from its predecessor's."""
         place = self.places[rank]
         if place.census not in (None, loaded.census):
             return False

@@ -14,7 +14,7 @@ Script = Generator[None, None, T]  # yields whenever it must wait for the next e
 
 
 class Rounds:
-    """The rounds of one generation. A round that makes no headway says whom it waits for."""
+    """Sends one generation's orders and collects the answers. A stall is reported."""
 
     def __init__(self, world: World, roster: Roster, generation: int, patience: float) -> None:
         self.generation = generation
@@ -31,7 +31,7 @@ class Rounds:
         order: Message | Callable[[int], Message],
         payload: Payload | Callable[[int], Payload] = b"",
     ) -> Script[list[tuple[D, Payload]]]:
-        """`order` and `payload` may be functions of the rank. Answers come in order of rank."""
+        """Sends all nodes an order, which may depend on the rank. Answers come by rank."""
         orders = {}
         for rank in range(len(self._roster.places)):
             message = order(rank) if callable(order) else order

@@ -9,7 +9,7 @@ from ps.errors import Interrupted
 
 
 class _RepeatedSignal(BaseException):
-    """Not an `Exception`, which a callback that it passes through might catch."""
+    """Raised on a second signal. It is no `Exception`, so that callbacks do not catch it."""
 
 
 @contextmanager

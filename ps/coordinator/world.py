@@ -1,4 +1,4 @@
-"""All that passes between the coordinator's machine and the outside: events in, requests out."""
+"""The interface of the coordinator's state machine: events in, requests out."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Signalled(NamedTuple):
 
 
 class Tick(NamedTuple):
-    pass
+    """Time has passed, so timeouts are to be checked."""
 
 
 Event = Received | Lost | Written | Signalled | Tick
@@ -62,7 +62,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Schedule:
-    """What the machine needs to know of the spec."""
+    """The settings of a fit that the coordinator's state machine uses."""
 
     mesh: Mesh
     workers: int

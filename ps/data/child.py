@@ -1,4 +1,4 @@
-"""A function that is served by a forked process, which has its own GIL and random generators."""
+"""Runs a function in a forked process, which has its own GIL and random generators."""
 
 import contextlib
 import gc
@@ -20,11 +20,11 @@ R = TypeVar("R")
 
 
 class Child(Generic[A, R]):
-    """The process ends when this one does. If it ends sooner, calls raise `ConnectionError`."""
+    """Calls `function` in a child that ends with its parent. If it dies: `ConnectionError`."""
 
     def __init__(self, title: str, function: Callable[[A], R]) -> None:
         self._pipe, theirs = Pipe()
-        with warnings.catch_warnings():  # of our threads, whose locks the child never takes
+        with warnings.catch_warnings():  # fork warns of threads, whose locks the child never takes
             warnings.simplefilter("ignore", DeprecationWarning)
             self._pid: int | None = os.fork()
         if self._pid == 0:
@@ -43,7 +43,7 @@ class Child(Generic[A, R]):
         return result
 
     def end(self) -> int:
-        """Returns its exit status. A call that is under way fails."""
+        """Kills the process, and returns its exit status. A call that is under way fails."""
         pid, self._pid = self._pid, None
         if pid is None:
             return 0
@@ -69,8 +69,8 @@ def _serve(title: str, function: Callable[[A], R], pipe: Connection) -> NoReturn
 
 
 def _disown_sockets(but: int) -> None:
-    """Else a dead parent's links would stay open. The numbers stay taken, for their objects."""
-    nothing = os.open(os.devnull, os.O_RDWR)
+    """Points inherited sockets at /dev/null, or a dead parent's links would stay open."""
+    nothing = os.open(os.devnull, os.O_RDWR)  # closing would free numbers that objects still hold
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             if number > 2 and number != but and stat.S_ISSOCK(os.fstat(number).st_mode):

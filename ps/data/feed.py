@@ -60,7 +60,7 @@ class Feed:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Through dicts, lists and tuples, which keep their types."""
+    """Applies `function` to each tensor in dicts, lists and tuples, which keep their types."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, PackedSequence):  # its `batch_sizes` must stay as they are, on the CPU
@@ -91,7 +91,7 @@ class _Given(dict[str, Any]):
 
 
 def _gather(columns: Columns, role: str) -> Any:
-    """A tensor, a dict of them, or None."""
+    """The columns of one role, as a tensor or a dict of them. None if there are none."""
     shared: dict[bytes, Tensor] = {}
 
     def tensor(column: Column) -> Any:

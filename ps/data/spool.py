@@ -70,7 +70,7 @@ def spool_partition(chunks: Iterable[Chunk], directory: str | None = None) -> Pa
 
 
 class _Writer:
-    """The files have no name, so they vanish with the process however it ends."""
+    """Appends rows to a file for each column. The files are unnamed, and so never left behind."""
 
     def __init__(self, stack: ExitStack, directory: str | None) -> None:
         self._stack = stack
@@ -108,7 +108,7 @@ class _ColumnFile:
         self._lengths: list[NDArray[np.int64]] = []
 
     def append(self, column: Column) -> NDArray[np.uint64]:
-        """Returns a hash of each row."""
+        """Writes the rows, and returns a hash of each."""
         if isinstance(column, Ragged):
             self._file.writelines(row.data for row in column)
             self._lengths.append(column.lengths)
@@ -132,7 +132,7 @@ class _ColumnFile:
 
 
 def _hash_rows(column: NDArray[Any]) -> NDArray[np.uint64]:
-    """Checkpoints store sums of these hashes, so this function is part of their format."""
+    """Hashes each row. Checkpoints store sums of these, so this is part of their format."""
     words = column.reshape(len(column), math.prod(column.shape[1:])).view(np.uint32)
     factors = mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     hashes: NDArray[np.uint64] = np.einsum("ij,j->i", words, factors)

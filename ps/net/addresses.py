@@ -9,7 +9,7 @@ from ps.errors import SettingsError
 
 
 def address_on(network: str) -> str:
-    """`network` is a CIDR or the name of an interface. IPv4 is preferred."""
+    """This host's address on `network`, a CIDR or an interface's name. IPv4 is preferred."""
     found = [
         (name, ipaddress.ip_address(entry.address))
         for family in (socket.AF_INET, socket.AF_INET6)

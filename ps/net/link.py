@@ -24,7 +24,7 @@ _TLS_WRITE = 1 << 18  # a TLS write reports no progress until all of it is out
 
 
 class Handler(Protocol):
-    """Told, by the thread that serves the network, what happens on a link."""
+    """Receives a link's messages and its closing, on the thread that serves the network."""
 
     def received(self, link: "Link", message: Message, payload: Payload) -> None: ...
 
@@ -145,7 +145,7 @@ class Link:
         self._reader.close()
 
     def _wake_at(self, size: int) -> None:
-        """Be woken once for much of a large payload, rather than for each of its packets."""
+        """Sets the low-water mark, to wake once for much of a payload and not for each packet."""
         mark = min(size, 1 << 20) if size > 1 << 16 and not self._tls else 1
         if mark != self._low_water:
             self._low_water = mark

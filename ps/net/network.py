@@ -30,8 +30,8 @@ _UNSENT_BYTES = 128 << 10  # in the kernel, where no urgent frame can pass them
 
 
 class Network:
-    """A link that is silent for `timeout` seconds is closed. `on_error` hears what handlers
-    raise, and `on_pulse` is called a few times a second."""
+    """Opens and serves links, and closes any that is silent for `timeout` seconds. `on_error`
+    gets what handlers raise, and `on_pulse` is called a few times a second."""
 
     def __init__(
         self,
@@ -87,7 +87,10 @@ class Network:
         self._wake_writer.close()
 
     def serve_until(self, ready: Callable[[], object]) -> None:
-        """Whoever changes what `ready` says is a handler, or rings. One thread alone uses this."""
+        """Serves the sockets on this thread until `ready()`. Only one thread may call this.
+
+        Code that makes `ready` true from outside a handler must then call `ring`.
+        """
         if self.never_rests and ready():
             return
         self._foreground = True
@@ -105,7 +108,7 @@ class Network:
                 self._needed.set()
 
     def listen(self, host: str, handler: Handler, ports: range | None = None) -> Address:
-        """On the first of `ports` that is free, or else on any."""
+        """Listens on the first of `ports` that is free or, given none, on any port."""
         listener = _bind(host, ports)
         listener.setblocking(False)
 
@@ -117,7 +120,7 @@ class Network:
         return address
 
     def dial(self, address: Address, handler: Handler) -> Link:
-        """Returns at once. What is sent waits for the handshake; a failure goes to `handler`."""
+        """Connects without blocking. Sends wait for the handshake; failure goes to `handler`."""
         try:
             family, kind, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
             sock = socket.socket(family, kind)
@@ -169,7 +172,7 @@ class Network:
             self.ring()
 
     def ring(self) -> None:
-        """Have the serving thread look up."""
+        """Wakes the serving thread."""
         with contextlib.suppress(OSError):  # full, so it will be heard; or closed, so nobody serves
             self._wake_writer.send(b"\0")
 

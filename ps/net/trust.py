@@ -19,7 +19,7 @@ class Credentials:
     tls: Mapping[str, str] | None = None
 
     def tls_context(self, *, server: bool) -> ssl.SSLContext | None:
-        """Both ends show a certificate. Names are not checked, since nodes land on any host."""
+        """A context for mutual TLS. Host names are not checked, since nodes land on any host."""
         if self.tls is None:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)

@@ -1,4 +1,4 @@
-"""The plan and its parts."""
+"""The types that say which node owns which parameters, and how gradients reach it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ class Table(Struct, frozen=True):
         return self.planes * self.width * self.itemsize
 
     def share(self, index: int, owners: int) -> int:
-        """The rows of one owner."""
+        """How many rows the `index`-th of `owners` holds."""
         return len(range(index, self.rows, owners))
 
 
@@ -111,11 +111,11 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def owners(self) -> tuple[int, ...]:
-        """By shard."""
+        """The owner of each shard, those of table rows included."""
         return (*(shard.owner for shard in self.shards), *self.table_owners)
 
     def row_shard(self, index: int) -> int:
-        """Of that one of `table_owners`."""
+        """The number of the shard that holds the rows of `table_owners[index]`."""
         return len(self.shards) + index
 
     def holds_rows(self, shard: int) -> bool:
@@ -127,7 +127,7 @@ class Plan(Struct, frozen=True, dict=True):
 
     @property
     def overlaps(self) -> bool:
-        """With one shard a node, there is too little to gain from exchanging during the passes."""
+        """Does the exchange overlap the passes? With one shard a node, it gains too little."""
         return len(self.shards) > self.nodes > 1
 
     def parent(self, owner: int, rank: int) -> int:
@@ -147,7 +147,7 @@ class Plan(Struct, frozen=True, dict=True):
         return ((i, shard) for i, shard in enumerate(self.shards) if shard.owner == rank)
 
     def row_bytes(self, rank: int) -> int:
-        """Of the tables' rows that it owns, with their optimizer's state."""
+        """The bytes of the table rows that `rank` owns, with their optimizer state."""
         if rank not in self.table_owners:
             return 0
         place = self.table_owners.index(rank), len(self.table_owners)

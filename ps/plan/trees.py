@@ -23,7 +23,7 @@ def make_trees(hosts: Sequence[str], fanout: int, single: bool = False) -> dict[
 
 
 def _grow(order: list[int], hosts: Sequence[str], fanout: int) -> Tree:
-    """Each host sums among itself first, so just one edge leaves it, and `fanout` at most enter."""
+    """Builds a tree in which each host sums first: one edge leaves it, at most `fanout` enter."""
     by_host: dict[str, list[int]] = {}
     for rank in order:
         by_host.setdefault(hosts[rank], []).append(rank)

@@ -103,7 +103,7 @@ class LeastSquares(_Newton):
 
 
 class Logistic(_Newton):
-    """Labels are 0 and 1."""
+    """Logistic regression, for labels of 0 and 1."""
 
     def _terms(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         signs = 2 * label - 1
@@ -112,8 +112,8 @@ class Logistic(_Newton):
         return -F.logsigmoid(margin), -signs * miss[:, None], miss * (1 - miss)
 
     def _step(self, gradient: Tensor, hessian: Tensor, totals: _Totals, memory: Memory) -> Tensor:
-        """Near an optimum, each step's gain is about the square of the last. If some rows can be
-        split off, the gain only shrinks by a factor, while their logits move as far as ever."""
+        """The Newton step. Raises if the classes are separable: the gain then shrinks only by a
+        factor each step, not quadratically, while some rows' logits move as far as ever."""
         if self._l2:  # then there is always an optimum
             return super()._step(gradient, hessian, totals, memory)
         if not totals.steep:  # no row is on the wrong side
@@ -127,12 +127,12 @@ class Logistic(_Newton):
         return step
 
     def _singular(self, direction: Tensor, memory: Memory) -> DataError:
-        """If it was not at first, then all the rows that span some direction are split off."""
+        """The error for a singular Hessian. After the first step, separable rows are why."""
         return _separable(_IN_PART) if memory else super()._singular(direction, memory)
 
 
 def _gram(rows: Tensor) -> Tensor:
-    """NumPy sees that the product is symmetric, and does half of the work."""
+    """`rows.T @ rows`. NumPy sees that the product is symmetric, and does half of the work."""
     if not rows.is_cpu:
         return rows.T @ rows
     values = rows.numpy()

@@ -1,4 +1,4 @@
-"""What solvers fit. Saved models name these classes and their arguments, so both must stay."""
+"""The modules that solvers fit. Saved models name them and their arguments, so both must stay."""
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class Linear(nn.Linear):
 
 
 class Factors(nn.Module):
-    """A row is about `amounts @ components`, and neither holds a negative value."""
+    """Non-negative factors: a row is approximately `amounts @ components`."""
 
     def __init__(self, features: int, rank: int) -> None:
         super().__init__()

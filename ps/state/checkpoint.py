@@ -32,7 +32,7 @@ def block_file(table: int, start: int) -> str:
 
 
 def is_ours(file: str) -> bool:
-    """Drafts of files count too."""
+    """Is this the name of a checkpoint's file, or of a draft of one?"""
     return bool(re.match(rf"\.?((node|table-\d+)-\d+\.safetensors|{FIXED}|{MANIFEST})", file))
 
 
@@ -91,7 +91,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint | None":
-        """None if it was never finished."""
+        """Reads a checkpoint's manifest. None if the checkpoint was never finished."""
         data = folder.read(MANIFEST)
         try:
             return None if data is None else cls(folder, Manifest.decode(data))
@@ -107,7 +107,7 @@ class Checkpoint:
         return State.join((self._load(part_file(rank)) for rank in range(plan.nodes)), plan)
 
     def blocks(self, only: int | None = None) -> Iterator[Block]:
-        """Of the tables, or of `only` one, in order. Each is read when it is asked for."""
+        """Yields the blocks of all tables, or of `only` one, in order, reading each lazily."""
         found = (re.match(r"table-(\d+)-(\d+)", name) for name in self.manifest.checksums)
         for table, start in sorted((int(each[1]), int(each[2])) for each in found if each):
             if only in (None, table):

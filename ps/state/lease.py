@@ -31,8 +31,8 @@ class Holder(msgspec.Struct):
 
 
 class Lease:
-    """The holder rewrites a file every few seconds. It is dead if its process is gone or, seen
-    from another host, if the file stops changing. No two clocks are ever compared."""
+    """A claim on a folder, renewed by rewriting a file. It lapses when its process is gone or,
+    seen from another host, when the file stops changing. No two clocks are ever compared."""
 
     def __init__(self, folder: Folder, make_room: Callable[[], None] = lambda: None) -> None:
         """`make_room` is called if nobody holds the lease, yet it cannot be written."""
@@ -67,7 +67,7 @@ class Lease:
             logging.getLogger("psmesh").warning("%s", error)
 
     def confirm(self) -> None:
-        """Of two fits that started in the same instant, only one passes."""
+        """Raises if another fit has the lease: of two that start together, only one passes."""
         if rival := self._rival():
             raise self._taken(rival)
 
@@ -102,7 +102,7 @@ class Lease:
                 continue  # if storage stays down, the next checkpoint says so
 
     def _read(self) -> Holder | None:
-        """A file that a crash has cut short is no claim."""
+        """The lease's holder. None if there is no file, or a crash has cut it short."""
         data = self._folder.read(FILE) or b""
         try:
             if len(data) <= _MAX_BYTES:
@@ -133,5 +133,5 @@ def _pid_space() -> str:
 
 
 def _start(process: psutil.Process) -> float:
-    """Counted from boot, so that setting the clock does not change it."""
+    """When a process started, counted from boot so that setting the clock does not change it."""
     return process.create_time() - psutil.boot_time()

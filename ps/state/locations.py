@@ -27,7 +27,7 @@ def use_hadoop_settings(settings: HadoopSettings) -> None:
 
 
 def resolve(location: str | os.PathLike[str]) -> str:
-    """An absolute local path, or a URI in pyarrow's spelling. It may hold credentials."""
+    """Normalises a location to an absolute path or a pyarrow URI. It may hold credentials."""
     if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
         raise SettingsError(f"expected a path or a URI, not {location!r}")
     if not (uri := _URI.fullmatch(text)):
@@ -93,7 +93,7 @@ def _local(host: str, path: str) -> str:
 
 
 def _dbfs(path: str) -> str:
-    """Databricks mounts DBFS at /dbfs, and Unity Catalog's volumes at /Volumes."""
+    """The local path of a DBFS path: under /dbfs or, for Unity Catalog, under /Volumes."""
     path = os.path.normpath("/" + path.lstrip("/"))
     if not os.path.isdir(DBFS_MOUNT):
         raise SettingsError(

@@ -13,7 +13,7 @@ from ps.tensors.files import stream_without_copies, view_safetensors
 
 
 def pack(tree: Any) -> bytes:
-    """The tensor `tree` holds the structure as JSON; the others are numbered as they are met."""
+    """Serialises `tree`. Its tensors are numbered, and one more holds the structure as JSON."""
     tensors: dict[str, Tensor] = {}
     structure = bytearray(json.dumps(_strip(tree, tensors)).encode())
     tensors["tree"] = torch.frombuffer(structure, dtype=torch.uint8)

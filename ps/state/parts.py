@@ -28,8 +28,8 @@ class Part(TypedDict):
     slices: list[Slice]
     groups: ParamGroups
     worker: dict[str, Any]  # what the node's worker carries from step to step
-    streams: dict[str, Any]  # a codec's memory, by shard: it fits one plan alone
-    tables: NotRequired[list[int]]  # the steps of each one's optimizer; their rows go apart
+    streams: dict[str, Any]  # error feedback, by shard; valid only under the same plan
+    tables: NotRequired[list[int]]  # each table's optimizer step count; rows are stored apart
 
 
 @dataclass

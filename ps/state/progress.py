@@ -60,7 +60,7 @@ class Progress(Struct, frozen=True):
         return len(self.history) == later.best and self.is_record_of(later)
 
     def after(self, stop: int, seconds: float, answers: Sequence[Trained]) -> "Progress":
-        """With one more leg, which ended at step `stop`."""
+        """The progress after one more leg of training, which ended at step `stop`."""
         gauges = dict(self.gauges)
         for answer in answers:
             for name, gauge in answer.gauges.items():

@@ -27,7 +27,7 @@ log = logging.getLogger("psmesh")
 CODE = "code"  # begins the key of an identity's entry that may change while a run is unfinished
 RESUME = ("auto", "never", "require")
 _CONTENTS = ("checkpoints", HISTORY, "model")
-_REPORTS = ("run.json", "report.html")  # of a run, and no sign that there is one
+_REPORTS = ("run.json", "report.html")  # move with a run, but do not show that there is one
 _KEPT = 2
 
 
@@ -58,7 +58,7 @@ class Run:
         suits: Callable[[Manifest], bool] = lambda _: True,
         merit: Callable[[Progress], float] | None = None,
     ) -> Stored | None:
-        """Of the checkpoints that are whole and suit, the newest, or that of the most `merit`."""
+        """Loads the newest intact checkpoint that `suits`, or the one of the most `merit`."""
         found: Iterable[tuple[str, Checkpoint]] = self._suiting(suits)
         if merit:
             found = sorted(found, key=lambda each: -merit(each[1].manifest.progress))
@@ -82,8 +82,8 @@ class Run:
                 self._checkpoints.delete(draft.path.rpartition("/")[2])
 
     def finished(self, checkpoint: Folder) -> None:
-        """Keep the newest few; the newest from an epoch's end, which suits any worker count; and
-        the best that early stopping would return from any of those."""
+        """Notes a finished checkpoint, and prunes. Keeps the newest few, the newest from an
+        epoch's end (it suits any worker count), and early stopping's best for each of those."""
         self._verified.add(checkpoint)
         intact = {name: found.manifest.progress for name, found in self._newest_first()}
         self._newest = next(iter(intact.values()), None)
@@ -153,7 +153,7 @@ class Run:
         return [n for n, each in files.items() if MANIFEST not in each and all(map(is_ours, each))]
 
     def _remove_drafts(self) -> None:
-        """Frees the space that a driver took which died while it wrote a checkpoint."""
+        """Deletes unfinished checkpoints, which a driver left that died while writing."""
         for name in self._drafts():
             self._checkpoints.delete(name)
 

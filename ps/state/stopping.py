@@ -13,7 +13,7 @@ from ps.state.progress import Progress, Record
 
 class Stopper(Protocol):
     def best(self, history: Sequence[Record], before: int) -> int:
-        """`Progress.best` with the last record, given what it was `before`. 0 is for the latest."""
+        """The best record's number, from 1, given the best `before` the last. 0 is the latest."""
 
     def merit(self, record: Record) -> float:
         """How good a record's weights are. More is better."""
@@ -44,7 +44,7 @@ class EarlyStopping:
             checks.positive("min_delta", self.min_delta)
 
     def among(self, higher_is_better: Mapping[str, bool | None]) -> "EarlyStopping":
-        """With its `mode` settled, given the scores that records will hold."""
+        """A copy with `mode` filled in, given the scores that records will hold."""
         higher = higher_is_better[checks.one_of("monitor", self.monitor, higher_is_better)]
         if self.mode is None and higher is None:
             raise SettingsError(f"give EarlyStopping mode='min' or mode='max' for {self.monitor}")

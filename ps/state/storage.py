@@ -25,7 +25,7 @@ _PIECE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Folder:
-    """Every method raises `StorageError` if storage fails, or stops answering."""
+    """A local or remote folder. Methods raise `StorageError` if storage fails or hangs."""
 
     system: fs.FileSystem = field(compare=False)
     path: str
@@ -52,7 +52,7 @@ class Folder:
         return sorted(info.base_name for info in found)
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """A file's content, or None if there is no such file."""
         target = self / name
 
         def read(call: StorageCall) -> bytes | None:
@@ -78,7 +78,7 @@ class Folder:
             yield piece
 
     def write(self, name: str, data: Payload | Iterator[Payload], *, durable: bool = True) -> None:
-        """All or nothing: a reader finds the old file or the new one."""
+        """Writes a file atomically: a reader finds the old file or the new one."""
 
         def write(call: StorageCall) -> None:
             if self.system.type_name in _OBJECT_STORES:
@@ -105,7 +105,7 @@ class Folder:
         (self / name)._call("write", append, repeatable=False)
 
     def delete(self, name: str) -> None:
-        """A file or a whole folder, if it exists."""
+        """Deletes a file or a whole folder, if it exists."""
         target = self / name
 
         def delete(call: StorageCall) -> None:
@@ -134,9 +134,8 @@ class Folder:
             self.delete(name)
 
     def _upload(self, name: str, data: Payload, call: StorageCall) -> None:
-        """pyarrow commits an object when its stream closes, and cannot abort. So nothing that
-        could raise happens while it is open: the data is at hand, and this thread gets no signal.
-        """
+        """Writes an object in one go. pyarrow commits on close and cannot abort, so nothing may
+        raise while the stream is open: the data is at hand, and this thread gets no signal."""
         call.expect(len(data))
         with self.system.open_output_stream(f"{self.path}/{name}", compression=None) as file:
             file.write(data)

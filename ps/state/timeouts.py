@@ -23,7 +23,7 @@ _UNREACHABLE_S3 = "NETWORK_CONNECTION|REQUEST_TIMEOUT|SERVICE_UNAVAILABLE|SLOW_D
 
 
 class StorageCall:
-    """What a call and its caller tell each other."""
+    """The progress of one call to storage, shared by its thread and the one that waits."""
 
     def __init__(self, what: str) -> None:
         self.what = what

@@ -29,7 +29,7 @@ class _Draft:
 
 
 class CheckpointWriter:
-    """A draft that cannot be completed has no manifest, so it is no checkpoint, and is removed."""
+    """Writes checkpoints on one thread. An unfinished one has no manifest, and is removed."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The driver's side of the tables. It sees them a block of rows at a time, in the rows' order."""
+"""Moves tables between the driver and their owners, a block of rows at a time, in order."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     stop: int
 
     def share(self, index: int, owners: int) -> tuple[int, int]:
-        """In the numbers of the owner with that index."""
+        """The rows of this span that the `index`-th owner holds, in its own numbering."""
         return -((index - self.start) // owners), -((index - self.stop) // owners)
 
 
@@ -41,7 +41,7 @@ def spans(layout: Layout) -> Iterator[Span]:
 
 
 def first_blocks(layout: Layout, weights: Mapping[str, Tensor]) -> Iterator[Block]:
-    """Of the tables that came with values."""
+    """The initial blocks of the tables whose values are in `weights`."""
     for index, table in enumerate(layout.tables):
         start = 0
         for values in pieces(weights[table.name]) if table.name in weights else ():
@@ -50,7 +50,7 @@ def first_blocks(layout: Layout, weights: Mapping[str, Tensor]) -> Iterator[Bloc
 
 
 def deal(blocks: Iterable[Block], plan: Plan) -> Iterator[dict[int, tuple[Fill, Payload]]]:
-    """For each block: what each owner gets."""
+    """Splits each block into the message and payload for each owner."""
     count = len(plan.table_owners)
     for table, start, values in blocks:
         span = Span(table, start, start + len(values))

@@ -14,15 +14,14 @@ from ps.tables.remote import Found, Remote, veil_nested
 from ps.tables.rows import Gradients, IdGroups, Ids, Rows, add_up
 from ps.tensors.convert import to_device
 
-FetchRows = Callable[
-    [int, Sequence[Ids]], Tensor
-]  # a table's rows, by each owner's numbers for them
+FetchRows = Callable[[int, Sequence[Ids]], Tensor]  # takes a table, and each owner's row numbers
 
 
 class Lookups:
-    """With K owners, row i is row i // K of owner i % K, so that popular rows spread evenly.
+    """Serves a model's table lookups from the owners, and collects the rows' gradients.
 
-    Here a row goes by a key that sorts by owner, and then by the owner's number for it.
+    With K owners, row i is row i // K of owner i % K, so that popular rows spread evenly. Here a
+    row goes by a key that sorts by owner, and then by the owner's number for it.
     """
 
     def __init__(
@@ -115,7 +114,7 @@ class _Lookup:
         return spread
 
     def gradient(self) -> Rows | None:
-        """Without the padding row, whose optimizer state must not move either."""
+        """The rows' gradient, less the padding row, whose optimizer state must not move."""
         if (values := self.rows.grad) is None:
             return None
         if (at := self.padding) is None:

@@ -1,4 +1,4 @@
-"""A table's first values, as a function of the row. So any plan starts from the same table."""
+"""A table's initial values as a function of the row, so that every plan starts alike."""
 
 import math
 from dataclasses import dataclass

@@ -54,7 +54,7 @@ class IdGroups(NamedTuple):
         return inverse
 
     def sum(self, values: Tensor, factors: Tensor | None = None) -> Tensor:
-        """Of each group's `values`, each times its factor."""
+        """Sums each group's `values`, each times its factor."""
         order, starts = (
             to_device(torch.from_numpy(a), values.device) for a in (self.order, self.starts)
         )
@@ -79,7 +79,7 @@ def from_payload(payload: Payload, table: Table, *shape: int) -> Tensor:
 
 
 def pack_rows(tables: Sequence[Rows]) -> Payload:
-    """Each table's count, then each table's ids, then its values, widest type first."""
+    """Serialises rows: each table's count, then their ids, then values, widest type first."""
     counts = np.array([len(rows.ids) for rows in tables], np.int64)
     values = sorted((rows.values for rows in tables), key=lambda each: -each.element_size())
     parts = [counts.data, *(rows.ids.data for rows in tables), *map(raw, values)]
@@ -87,7 +87,7 @@ def pack_rows(tables: Sequence[Rows]) -> Payload:
 
 
 def unpack_rows(payload: Payload, tables: Sequence[Table], whole: bool = False) -> list[Rows]:
-    """`whole` rows hold their optimizer's state too."""
+    """Reverses `pack_rows`. `whole` rows hold their optimizer state too."""
     counts = np.frombuffer(payload, np.int64, len(tables))
     ids = np.frombuffer(payload, np.int64, counts.sum(), counts.nbytes)
     rest, values = memoryview(payload)[counts.nbytes + ids.nbytes :], {}

@@ -76,6 +76,6 @@ class RowOptimizer(NamedTuple):
         return float(self.group.get("initial_accumulator_value", 0))
 
     def update(self, step: int, rows: Tensor, gradient: Tensor) -> None:
-        """`step` counts from 1, and only steps in which the table had a gradient."""
+        """Updates `rows` in place. `step` counts, from 1, the steps that gave a gradient."""
         gradient = -gradient if self.group.get("maximize") else gradient
         self.rule.apply(self.group, step, gradient, *rows.unbind(1))

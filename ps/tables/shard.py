@@ -1,4 +1,4 @@
-"""One owner's rows of one table, and what it takes to go back or forth between snapshots."""
+"""One owner's rows of one table, which can be rolled back or forward to a snapshot."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ _DRAWN_VALUES = 1 << 16  # at a time, so that the work stays in cache
 
 
 class RowShard:
-    """On the owner, rows change and an undo log remembers. On a keeper, changes wait their turn."""
+    """Table rows. The owner logs changes for undo; a replica holds them back until commit."""
 
     def __init__(self, table: Table, index: int, owners: int) -> None:
         self.table = table
@@ -61,7 +61,7 @@ class RowShard:
         return block
 
     def settle(self, snapshot: int | None) -> None:
-        """Nobody will go back further than this one."""
+        """Commits `snapshot`: drops older undo logs, and applies the changes that wait for it."""
         oldest = snapshot or self._logs[-1].snapshot if self._logs else None
         self._logs = [log for log in self._logs if (log.snapshot or 0) >= (oldest or 0)]
         if snapshot in self.waiting:
@@ -76,7 +76,7 @@ class RowShard:
             self._put(log.ids[: log.count], log.values[: log.count])
 
     def _put(self, ids: Ids, rows: Tensor) -> None:
-        """NumPy copies a row at a time if told that it is one item, and torch a value at a time."""
+        """Overwrites rows. NumPy copies each as one item, where torch goes value by value."""
         if len(ids):
             _as_items(self.values).put(ids, _as_items(rows))
 
@@ -99,7 +99,7 @@ class _Undo:
 
 
 def _reserve(table: Table, rows: int) -> Tensor:
-    """Through NumPy, which asks for huge pages: rows are read at random."""
+    """Allocates rows through NumPy, which asks for huge pages: rows are read at random."""
     memory = torch.from_numpy(np.empty(max(1, rows) * table.row_bytes, np.uint8))
     return memory.view(dtype_of(table.dtype)).view(-1, table.planes, table.width)[:rows]
 

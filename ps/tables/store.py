@@ -1,7 +1,7 @@
-"""All the rows that a node holds: its own, and copies of its owners'. They outlive a generation.
+"""The table rows on one node: its own, and replicas of others'. They outlive a generation.
 
-A copy is made whole once, before a generation trains. After that, each snapshot sends it the rows
-that have changed. It takes them in once that snapshot counts.
+A replica is copied in full once, before a generation trains. After that, each snapshot sends it
+the rows that have changed, which it applies once that snapshot is committed.
 """
 
 import threading
@@ -44,7 +44,7 @@ class RowStore:
     # Starting a generation
 
     def begin(self, origins: Sequence[Origin | None], first_states: Sequence[float]) -> None:
-        """A table with no origin is about to be filled by the driver."""
+        """Allocates and initialises this node's rows. The driver fills a table with no origin."""
         self._held.clear()
         if self._rank in self.plan.table_owners:
             self._held[self._rank] = self._reserve(self._rank)
@@ -58,7 +58,7 @@ class RowStore:
             shard.values[order.start : order.start + len(block), : order.planes] = block
 
     def rewind(self, snapshot: int, kept: Collection[int]) -> None:
-        """`kept` are the owners whose part of that snapshot is here."""
+        """Rolls back to `snapshot`, and drops the replicas of all owners but the `kept`."""
         self._drop_all_but(kept)
         for owner in self._held.keys() & kept:
             for shard in self._held[owner]:
@@ -72,7 +72,7 @@ class RowStore:
         self._replicated = owners
 
     def copy(self, owner: int) -> Iterator[tuple[Copy, Payload]]:
-        """Frames over the rows' own memory, which must not change until they have arrived."""
+        """Yields `owner`'s rows as frames, uncopied: they must not change until they arrive."""
         blocks = [
             (index, start, shard.values[start : start + stride])
             for index, shard in enumerate(self._held.get(owner, []))
@@ -101,7 +101,7 @@ class RowStore:
                 shard.settle(snapshot)
 
     def mark(self, snapshot: int, step: int) -> Payload:
-        """The rows that have changed since the last one."""
+        """Begins a snapshot, and returns the packed rows that have changed since the last."""
         with self.lock:
             changes = [shard.mark(snapshot) for shard in self.own]
         for shard, rows in zip(self.own, changes, strict=True):

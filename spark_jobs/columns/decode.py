@@ -1,4 +1,4 @@
-"""On the executors: Arrow batches to arrays, with every null and non-finite value found."""
+"""Converts Arrow batches to arrays on the executors, and finds rows with invalid values."""
 
 import math
 import textwrap
@@ -28,7 +28,7 @@ class Decoded(NamedTuple):
 
 
 class Decoder:
-    """A column's shape is the commonest among its first rows. A row of any other is invalid."""
+    """Decodes batches. A row is invalid if its shape is not the commonest among the first rows."""
 
     def __init__(self, inputs: Inputs, skip_invalid: bool) -> None:
         self._inputs = inputs
@@ -121,7 +121,7 @@ def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
 
 
 def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Mask]:
-    """Every row's values, and which rows are invalid. Those hold anything."""
+    """Every row's values, and a mask of the invalid rows, whose values are undefined."""
     if pa.types.is_struct(array.type):
         return _vectors(array, shape[0], dtype)
     if not shape:
@@ -160,7 +160,7 @@ def _vectors(array: pa.StructArray, width: int, dtype: str) -> tuple[NDArray[Any
 
 
 def _common_shape(array: pa.Array) -> Shape | None:
-    """None if every row is null or empty."""
+    """The commonest shape of the array's rows. None if every row is null or empty."""
     if not _depth(array.type):
         return ()
     if pa.types.is_struct(array.type):

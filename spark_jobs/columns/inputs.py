@@ -29,7 +29,7 @@ VALIDATION = "psmesh_validation"
 
 
 def alias(key: str, index: int) -> str:
-    """Selected columns get plain names, whatever dots and spaces the user's had."""
+    """A plain name for a selected column, since the user's may hold dots and spaces."""
     role, _, name = key.partition(".")
     return f"psmesh_{role}_{name.encode().hex()}_{index}"
 
@@ -39,13 +39,13 @@ def of_role(inputs: Inputs, role: str) -> Inputs:
 
 
 def name_label(named: Mapping[str, str | Sequence[str]]) -> str:
-    """For messages, given the columns behind each key."""
+    """The label's column names as one string, for messages."""
     names = named.get("label", "label")
     return names if isinstance(names, str) else ", ".join(names)
 
 
 def label_kind(inputs: Inputs) -> str | None:
-    """As in `Purpose.label`."""
+    """What the label holds: "classes", "whole" numbers or "other". None if there is none."""
     if (label := inputs.get("label")) is None:
         return None
     if label.classes is not None or label.source == "boolean":

@@ -74,7 +74,7 @@ def check_frame(what: str, frame: object) -> None:
 def describe_inputs(
     frames: Sequence[DataFrame], named: Mapping[str, Names], float_type: str, collated: bool = False
 ) -> Inputs:
-    """The first of `frames` holds the training rows."""
+    """Works out each named column's tensor type. `frames` begins with the training rows."""
     inputs = {}
     for key, names in named.items():
         role, joined, columns = role_of(key), not isinstance(names, str), _listed(names)
@@ -176,7 +176,7 @@ def tagged_rows(
 
 
 def find(frame: DataFrame, name: str) -> T.StructField:
-    """As in Spark, letter case does not matter. Unlike there, a dot is just a character."""
+    """Finds a column by name, in any letter case. Unlike in Spark, a dot is just a character."""
     fields = frame.schema.fields
     found = [f for f in fields if f.name == name] or [
         f for f in fields if f.name.lower() == name.lower()

@@ -1,4 +1,4 @@
-"""The checks, and the report on standard output."""
+"""Runs the doctor's checks, and prints the report."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _TIMEOUTS: dict[str, Any] = {"start_timeout": 120, "heartbeat_timeout": 10}
 
 
 def run_doctor(overrides: Sequence[str], options: Sequence[str]) -> None:
-    """`overrides` are those of `--set`, and `options` are for spark-submit."""
+    """Runs `psmesh doctor`. `overrides` come from `--set`, and `options` go to spark-submit."""
     mesh = _mesh(overrides)
     with spark_session("psmesh doctor", options) as spark:
         problems = examine(spark, mesh)
@@ -77,7 +77,7 @@ def _check(name: str, slots: Sequence[Slot]) -> Iterator[str]:
 
 
 def _check_links(survey: Survey, executors: Mapping[str, Slot]) -> Iterator[str]:
-    """Each dials all the others, and times the next. They take turns, so as not to share a link."""
+    """Has each executor dial the others and time one link, in turn, so as not to share it."""
     names = list(executors)
     addresses = {name: survey.listen(slot) for name, slot in executors.items()}
     for i, name in enumerate(names):

@@ -1,4 +1,4 @@
-"""What the doctor and its tasks tell each other, as the payload of the mesh's plainest message."""
+"""Messages between the doctor and its tasks. Each travels as the payload of `ENVELOPE`."""
 
 import msgspec
 

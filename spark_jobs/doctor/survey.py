@@ -37,7 +37,7 @@ class Slot:
 
 
 class Survey:
-    """Spark cannot aim a task at an executor, but tasks that all wait must take every slot."""
+    """Reaches every executor by filling all slots with tasks, as Spark cannot aim a task."""
 
     def __init__(self, spark: SparkSession, mesh: Mesh) -> None:
         self.launched = 0
@@ -64,7 +64,7 @@ class Survey:
             yield
 
     def fill_slots(self) -> list[Slot]:
-        """Executors may still be starting, so slots are counted anew until all have answered."""
+        """Starts a task in every slot. Executors may still be starting, so it keeps counting."""
         found: list[Slot] = []
         context, deadline = self._spark.sparkContext, time.monotonic() + self._mesh.start_timeout
         # Two, to have a link to try. The maximum might be a whole cluster.
@@ -111,7 +111,7 @@ class Survey:
         return None
 
     def _launch(self, count: int) -> None:
-        """A job for each, so that one that ends early is heard while the others wait."""
+        """Starts `count` tasks, each as its own job, so that one's failure is heard at once."""
         for _ in range(count):
             work = partial(self._run, self.launched)
             self._jobs.append(SparkJob(self._spark.sparkContext, "doctor", work))

@@ -51,13 +51,13 @@ class _Acknowledger:
         link.send(ENVELOPE)
 
     def closed(self, link: Link, reason: str) -> None:
-        """The peer reports that."""
+        """Does nothing: the peer reports a lost link."""
 
 
 def doctor_task(
     ticket: Ticket, ports: range | None, number: int, _: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """Gives a row only if it cannot reach the driver, and so has no other way to say so."""
+    """Runs the driver's checks. Yields a row only to say that it cannot reach the driver."""
     seat = take_seat(number, incarnation=0)
     inbox = _Inbox()
 

@@ -31,7 +31,7 @@ _MOST_CLASSES = 10_000
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model asks of its data. Other columns stay as they are, so "007" stays "007"."""
+    """The columns that a model reads. Others keep their types, so "007" stays "007"."""
 
     columns: Collection[str]
     labels: Collection[str] = ()  # those of `columns` where strings would be taken for classes
@@ -61,7 +61,7 @@ class _ColumnProfile:
 def with_types(
     frame: DataFrame, path: str, needs: Needs, stated: Collection[str], decimal: str | None
 ) -> DataFrame:
-    """`stated` are the columns whose types the user gave, and `decimal` the mark, if they did."""
+    """Infers the needed columns' types, but for the `stated`. `decimal` is the user's mark."""
     fixed = {name.lower() for name in (*stated, *needs.strings)}
     found = {name: find(frame, name) for name in needs.columns}
     fields = {name: each for name, each in found.items() if name.lower() not in fixed}
@@ -146,7 +146,7 @@ def _numbers(
 
 
 def _decimal_mark(cells: _ColumnProfile, decimal: str | None, marks: Collection[str]) -> str:
-    """The user's; else the one that the column's cells prove; else that of the other columns."""
+    """A column's decimal mark: the user's, else what its cells prove, else the file's."""
     own = numbers.marks(cells.counts)
     proofs = [cells.shown(kind) for kind in sorted(cells.counts) if numbers.marks([kind])]
     if len(own | {decimal} if decimal else own) > 1:
@@ -204,7 +204,7 @@ def _parse(cell: Column, kind: str) -> Column:
 
 
 def _compare_classes(labels: DataFrame, where: str) -> None:
-    """Gives a notice of classes that may be one class, typed in two ways."""
+    """Warns of two classes that may be one, spelt in two ways."""
     alike = defaultdict(list)
     for (name,) in labels.dropna().distinct().take(_MOST_CLASSES):
         alike[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)

@@ -1,4 +1,4 @@
-"""CSV, as people and spreadsheets write it."""
+"""Reads CSV files as people and spreadsheets write them."""
 
 import logging
 import re
@@ -72,7 +72,7 @@ def _inspect(
 
 
 def _text_columns(names: Sequence[str]) -> T.StructType:
-    """Empty and repeated names are numbered, as Spark numbers them."""
+    """A schema of strings. Empty and repeated names are numbered, as Spark numbers them."""
     counts = Counter(name.lower() for name in names)
     unique = [
         name if name and counts[name.lower()] == 1 else f"{name or '_c'}{place}"
@@ -82,7 +82,7 @@ def _text_columns(names: Sequence[str]) -> T.StructType:
 
 
 def _is_title(path: str, heads: Sequence[Head], options: IOOptions, names: Sequence[str]) -> Column:
-    """Spark cannot skip lines, so titles and the headers below them are known by their text."""
+    """Matches title lines and their headers by text, since Spark cannot skip lines."""
     titles = [title for head in heads for title in head.titles]
     logging.getLogger("psmesh").warning("%s: passing over %s", path, short(" / ".join(titles)))
     lines = {line.strip() for line in titles + [h.lines[0] for h in heads if has_header(options)]}
@@ -93,8 +93,8 @@ def _is_title(path: str, heads: Sequence[Head], options: IOOptions, names: Seque
 
 
 def _check_headers(path: str, heads: Sequence[Head], options: IOOptions, needs: Needs) -> None:
-    """Spark goes by position, and would take one file's header for that of all. If a column is
-    missing, this also looks for a cause that its nearest name would not show."""
+    """Checks that all files have one header, since Spark matches columns by position. If every
+    needed column is missing, looks for the cause: no header, or a wrong separator."""
     first = heads[0]
     names = [name.lower() for name in first.names(options)]
     for head in heads:
@@ -148,6 +148,6 @@ def _check_rows(
 
 
 def _without_blank_rows(frame: DataFrame) -> DataFrame:
-    """Without the rows of bare separators that spreadsheets write."""
+    """Drops the rows of bare separators that spreadsheets write."""
     cells = [quoted(name).cast("string") for name in frame.columns]
     return frame.where(F.coalesce(*cells).isNotNull())

@@ -29,7 +29,7 @@ def describe_data(data: Mapping[str, Any]) -> tuple[list[str], ReadSettings]:
 def read_data(
     spark: SparkSession, tables: Tables, model: nn.Module | None, labelled: bool = True
 ) -> tuple[DataFrame, DataFrame | float | None]:
-    """The arguments of `Trainer.fit`. A solver has no `model` yet."""
+    """Reads the training and validation data for `fit`. A solver has no `model` yet."""
     data = tables["data"]
     features = _names(data.get("features", "features"))
     labels = _names(data.get("label", "label")) if labelled else []

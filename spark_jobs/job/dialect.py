@@ -29,7 +29,7 @@ class Head:
 
     @classmethod
     def of(cls, sample: FileStart, given: IOOptions, columns: Collection[str]) -> "Head":
-        """The header is the first line that names the most of `columns`."""
+        """Splits a file's start at its header: the first line that names most of `columns`."""
         text = sample.text.replace(given.get("lineSep", "\n"), "\n")
         lines = text.split("\n") if "quote" in given else _RECORD.findall(text)
         comment = given.get("comment") or "\n"
@@ -48,7 +48,7 @@ class Head:
         return split(self.lines[0], options)
 
     def check_titles(self, path: str, options: IOOptions) -> None:
-        """A whole row of values above the header is data, which must not be passed over."""
+        """Refuses a title that looks like a row of data, which must not be skipped."""
         width = len([name for name in self.names(options) if name])
         for title in self.titles:
             cells = [cell for cell in split(title, options) if cell]
@@ -60,7 +60,7 @@ class Head:
 
 
 def detect(sample: FileStart, head: Head) -> IOOptions:
-    """IOOptions for Spark's reader. Those of the user are to be laid over them."""
+    """Detects the options for Spark's reader. The user's own take precedence."""
     found = _sniff(head.lines)
     if head.titles and (hint := _separator_hint(head.titles[0])):
         found["sep"] = hint
@@ -89,7 +89,7 @@ def split(line: str, options: IOOptions) -> list[str]:
 
 
 def _separator_hint(line: str) -> str | None:
-    """Excel's `sep=;`."""
+    """The separator that a line such as Excel's `sep=;` names."""
     found = re.fullmatch(r'"?sep=(.)"?[,;\t|]*', line, re.I)
     return found[1] if found else None
 

@@ -84,7 +84,7 @@ def _apply(override: str, tables: dict[str, Any]) -> None:
 
 
 def _check_text(table: dict[str, Any], where: str) -> None:
-    """In "data\\train", TOML silently reads a tab."""
+    """Refuses paths with control characters: in "data\\train", TOML silently reads a tab."""
     callbacks = table.get("callbacks")
     for callback in callbacks if isinstance(callbacks, list) else ():
         if isinstance(callback, dict):

@@ -40,7 +40,7 @@ IOOptions = dict[str, str]
 
 
 def extension(path: str) -> str:
-    """The last one, apart from that of a compression."""
+    """A path's last extension, apart from that of a compression."""
     found = re.search(r"\.(\w+?)(\.(gz|bz2|deflate|lz4|snappy|zst))?/*$", path.lower())
     return found[1] if found else ""
 
@@ -58,7 +58,7 @@ def parse_options(pairs: Sequence[str]) -> IOOptions:
 
 @dataclass(frozen=True)
 class ReadSettings:
-    """What the user said of how to read their data."""
+    """The format and the reader options that the user gave."""
 
     format: str | None = None
     options: IOOptions = field(default_factory=dict)
@@ -86,7 +86,7 @@ class ReadSettings:
         return cls(named, spelt)
 
     def check_used(self, formats: Collection[str]) -> None:
-        """`formats` are those of the files to be read. Tables have none."""
+        """Refuses settings that apply to none of the files' `formats`. Tables have none."""
         if self.format and not formats:
             raise SettingsError(f"format {self.format!r} does not apply to a table: leave it out")
         for name in self.options:

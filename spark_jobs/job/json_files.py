@@ -1,4 +1,4 @@
-"""JSON Lines, and arrays of records."""
+"""Reads JSON Lines, and JSON arrays of records."""
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -36,7 +36,7 @@ def read_json(spark: SparkSession, path: str, given: IOOptions, needs: Needs) ->
 
 
 def _layout(spark: SparkSession, path: str, options: IOOptions) -> IOOptions:
-    """Spark reads the first value of each line, or under multiLine of each file, and no more."""
+    """Chooses multiLine, and refuses layouts of which Spark would read only a part."""
 
     def first_line(sample: FileStart) -> str:
         if sample.encoding and "encoding" not in options and "multiLine" not in options:

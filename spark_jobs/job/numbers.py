@@ -38,7 +38,7 @@ def is_number(text: str) -> bool:
 
 
 def bare(cell: Column) -> Column:
-    """Without a unit or spaces between thousands, and with a plain minus sign in front."""
+    """Strips a cell's unit and thousands spaces, and puts a plain minus sign in front."""
     text = F.translate(cell, _WIDE, "0123456789.,+-%-")
     for pattern, replacement in _DECORATIONS:
         text = F.regexp_replace(text, pattern, replacement)
@@ -59,7 +59,7 @@ def is_whole(kinds: Collection[str], mark: str) -> bool:
 
 
 def standard(number: Column, mark: str, percent: bool) -> Column:
-    """A bare number, as Spark casts it. Moving the point of a percentage rounds nothing."""
+    """Rewrites a bare number for Spark's cast. A percentage's point moves, with no rounding."""
     text = F.translate(number, mark + OTHER_MARK[mark], ".")
     if not percent:
         return text

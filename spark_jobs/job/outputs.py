@@ -45,7 +45,8 @@ class Destination:
         return cls(target, format, options)
 
     def check_free(self, spark: SparkSession) -> str:
-        """Gives Spark's save mode. An empty folder is free, since a failed write leaves one."""
+        """Refuses a target that holds data, and returns the save mode. A failed write
+        leaves an empty folder, so that counts as free."""
         with plain_spark_errors():
             if self.target.startswith(TABLE):
                 mode, taken = "error", spark.catalog.tableExists(self.target.removeprefix(TABLE))
@@ -69,7 +70,7 @@ class Destination:
                 writer.save(self.target)
 
     def _storable(self, field: T.StructField) -> Column:
-        """In text, a Vector becomes an array. A cell of CSV holds an array or a struct as JSON."""
+        """A column as the format can hold it: Vectors as arrays and, in CSV, nesting as JSON."""
         column, kind = quoted(field.name), field.dataType
         if self.format in ("csv", "json") and kind.simpleString() == "vector":
             from pyspark.ml.functions import vector_to_array

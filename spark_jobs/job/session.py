@@ -42,7 +42,7 @@ def spark_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
 
 
 def find_modules(job: Path | None = None) -> None:
-    """The user's modules may lie beside the job file, or in the working directory."""
+    """Puts the job file's folder and the working directory on the import path."""
     sys.path[:0] = [*([str(job.resolve().parent)] if job else []), os.getcwd()]
 
 

@@ -47,7 +47,7 @@ def make_trainer(tables: Tables) -> Trainer:
 
 
 def read_settings(tables: Tables, known: Collection[str], needed: str) -> dict[str, Any]:
-    """[train], which may hold the `known` keys, with the columns of [data] and the mesh."""
+    """Checks [train] against the `known` keys, and returns it with the columns and the mesh."""
     data, train = tables.get("data", {}), dict(tables.get("train", {}))
     _check_keys(tables, "data", _DATA, needed="train")
     describe_data(data)
@@ -87,7 +87,7 @@ def _function(title: str, path: object) -> Any:
 
 
 def _callback(entry: object) -> Any:
-    """A function by its path, or a table of a class's name and its arguments."""
+    """Builds a callback from a function's path, or a table of a class's name and arguments."""
     if isinstance(entry, str) and entry in _CALLBACKS:
         entry = {"name": entry}
     if not isinstance(entry, dict):
@@ -113,7 +113,7 @@ def _class(title: str, table: Mapping[str, Any], base: type, module: Any) -> tup
 
 
 def _optimizers(table: Mapping[str, Any]) -> Callable[[torch.nn.Module], Any]:
-    """Sparse tables take the same optimizer, unless [optimizer.tables] gives them their own."""
+    """The optimizer factory. Sparse tables share it, unless [optimizer.tables] is given."""
     rest = {key: value for key, value in table.items() if key != "tables"}
     dense = _optimizer({"name": "AdamW", **rest})
     if "tables" not in table:

@@ -19,6 +19,7 @@ from spark_jobs.spark_internals import file_system, hadoop_path_class
 
 TABLE = "table:"
 
+_TEXT_READERS = {"csv": read_csv, "json": read_json}
 _LOGS = {  # a pattern for each, from the table's root
     "Delta": "_delta_log",
     "Iceberg": "metadata/*.metadata.json*",
@@ -31,7 +32,7 @@ _HIVE_FOLDER = r"/(base_\d{7}|(delete_)?delta_\d{7,}_\d{7,})[^/]*/"
 def read_sources(
     spark: SparkSession, sources: Sequence[str], reading: ReadSettings, needs: Needs
 ) -> list[DataFrame]:
-    """Each source is a path, a URI, or "table:" and a table's name. All feed one model."""
+    """Opens sources that feed one model. Each is a path, a URI, or "table:" and a name."""
     with plain_spark_errors():
         paths = [source for source in sources if not source.startswith(TABLE)]
         formats = {path: _format(spark, path, reading) for path in paths}
@@ -39,8 +40,11 @@ def read_sources(
         sparse = [path for path in paths if formats[path] == "libsvm"]
         frames = _read_libsvm(spark, sparse, reading.options_for("libsvm"), needs.width)
         for path, format in formats.items():
-            if format != "libsvm":
-                frames[path] = _read(spark, path, format, reading.options_for(format), needs)
+            options = reading.options_for(format)
+            if format in _TEXT_READERS:
+                frames[path] = _TEXT_READERS[format](spark, path, options, needs)
+            elif format != "libsvm":
+                frames[path] = _read_columnar(spark, path, format, options)
         return [
             frames[source] if source in frames else spark.read.table(source.removeprefix(TABLE))
             for source in sources
@@ -78,11 +82,7 @@ def _format(spark: SparkSession, path: str, reading: ReadSettings) -> str:
     return reading.format or next(iter(found), None) or format_of(path) or "parquet"
 
 
-def _read(
-    spark: SparkSession, path: str, format: str, options: IOOptions, needs: Needs
-) -> DataFrame:
-    if format in ("csv", "json"):
-        return (read_csv if format == "csv" else read_json)(spark, path, options, needs)
+def _read_columnar(spark: SparkSession, path: str, format: str, options: IOOptions) -> DataFrame:
     try:
         with plain_spark_errors():
             return spark.read.format(format).options(**options).load(path)
@@ -98,7 +98,7 @@ def _read(
 def _read_libsvm(
     spark: SparkSession, paths: Sequence[str], options: IOOptions, width: int | None
 ) -> dict[str, DataFrame]:
-    """A file shows only its highest index, so all are read at one width: the model's, if known."""
+    """Reads all files at one width, the model's if known: a file shows only its top index."""
     options = dict(options)
     if stated := options.pop("numFeatures", None):
         if not stated.isdecimal():
@@ -117,8 +117,8 @@ def _read_libsvm(
 
 
 def _refuse_table_formats(spark: SparkSession, path: str, files: Sequence[str]) -> None:
-    """Such a table keeps the files of rows that were deleted or replaced, and Spark's plain
-    readers would take those too. A single file that is named in full is the user's own choice."""
+    """Refuses the folder of a Delta, Iceberg or similar table, where Spark's plain readers would
+    also take deleted rows. A single file that is named in full is the user's own choice."""
     files = [unquote(file) for file in files]
     tables = [file for file in files if format_of(file) in (None, "parquet", "orc")]
     named = [file.rpartition("/")[2] for file in files] == [path.rpartition("/")[2]]

@@ -1,4 +1,4 @@
-"""What CSV and JSON share. Spark makes nulls of what it cannot parse, so we look first."""
+"""Checks that CSV and JSON share, since Spark silently makes nulls of what it cannot parse."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def stated_schema(spark: SparkSession, text: str | None) -> T.StructType:
 
 
 def merged(found: T.StructType, stated: T.StructType) -> T.StructType:
-    """The user may state the types of some columns only."""
+    """The `found` schema, with the types that the user has `stated` for some columns."""
     names = {name.lower() for name in found.names}
     for name in stated.names:
         if name.lower() not in names:
@@ -94,8 +94,7 @@ def marked_rows(
 
 
 def suspect_row(rows: DataFrame, path: str, options: IOOptions, odd: Column) -> Row | None:
-    """Of `marked_rows`, one that is `odd`, or that does not parse, unless the user has said what
-    to do then."""
+    """Finds a row of `marked_rows` that is `odd` or, in failfast mode, does not parse."""
     texts = [quoted(field.name) for field in rows.schema if field.dataType == T.StringType()]
     rows = rows.withColumn("psmesh_text", F.concat_ws(" ", *texts))
     garbled = F.col("psmesh_text").contains(_UNDECODED) & F.lit("encoding" not in options)

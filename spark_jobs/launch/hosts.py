@@ -22,7 +22,7 @@ _MOST_PATIENCE = 15.0
 
 
 def driver_hosts(context: Any) -> tuple[str, str]:
-    """The address to bind, and Spark's own for the driver, at which executors already reach it."""
+    """The driver's address to bind, and the one at which executors already reach it."""
     if is_local(context):
         return "127.0.0.1", "127.0.0.1"
     conf = context.getConf()

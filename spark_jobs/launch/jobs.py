@@ -12,13 +12,15 @@ from pyspark import InheritableThread
 from ps import ClusterError
 from spark_jobs import failures
 
+Work = Callable[["SparkJob"], None]
+
 _GRACE_SECONDS = 2.0  # a task that ends by itself leaves its Python worker warm for the next fit
 
 
 class SparkJob:
     """A thread whose Spark jobs carry a tag of their own, so that only they are cancelled."""
 
-    def __init__(self, context: Any, title: str, work: Callable[["SparkJob"], None]) -> None:
+    def __init__(self, context: Any, title: str, work: Work) -> None:
         self.cancelled = threading.Event()
         self.tag = f"psmesh-{secrets.token_hex(8)}"
         self._context = context
@@ -38,7 +40,7 @@ class SparkJob:
             raise ClusterError(f"Spark has stopped: {failures.summary(error)}") from None
 
     def stop_tagging(self) -> None:
-        """Call it on this job's thread before starting other jobs, which would inherit the tag."""
+        """Removes the tag, so that jobs started later do not inherit it. Call it on `thread`."""
         self._context.removeJobTag(self.tag)
 
     def cancel(self) -> None:

@@ -8,7 +8,6 @@ node has neither fault: the survivors run on, and only the lost node is submitte
 import logging
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ from spark_jobs import failures, spark_internals
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
-from spark_jobs.launch.jobs import SparkJob, end_all
+from spark_jobs.launch.jobs import SparkJob, Work, end_all
 from spark_jobs.launch.python import map_batches
 from spark_jobs.launch.task import MEMBER, node_task
 
@@ -79,9 +78,7 @@ class SparkLauncher:
         end_all(self._jobs)
         slots.GATE.leave(self)
 
-    def _start(
-        self, rank: int, title: str, work: Callable[[SparkJob], None], ended: list[SparkJob]
-    ) -> None:
+    def _start(self, rank: int, title: str, work: Work, ended: list[SparkJob]) -> None:
         def run(job: SparkJob) -> None:
             try:
                 drop_silent_executors(self._context, ended, self._mesh.heartbeat_timeout)
@@ -103,9 +100,8 @@ class SparkLauncher:
     def _prepare(self, workers: int, servers: int, incarnation: int, job: SparkJob) -> None:
         try:
             self._queued = True
-            slots.GATE.enter(
-                self, workers, servers, slots.TaskSlots.of(self._context), job.cancelled
-            )
+            available = slots.TaskSlots.of(self._context)
+            slots.GATE.enter(self, workers, servers, available, job.cancelled)
             self._queued = False
             # By content, so that a row goes to the same worker however the source is split.
             dealt = self._rows.repartition(workers, F.xxhash64(*self._rows.columns))

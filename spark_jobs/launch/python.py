@@ -31,7 +31,7 @@ def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | 
 def map_rows(
     frame: DataFrame, columns: list[Column], function: BatchFunction, schema: StructType
 ) -> Column:
-    """A struct for each row, from `columns` alone. The frame's others never leave the JVM."""
+    """Applies `function` to `columns`, giving a struct column. Others stay in the JVM."""
     import pandas as pd
 
     fields = zip(columns, frame.select(columns).schema, strict=True)
@@ -63,7 +63,7 @@ def map_rows(
 
 @contextmanager
 def _our_python(frame: DataFrame) -> Iterator[None]:
-    """In local mode tasks get this interpreter, not the `python3` on PATH, which may lack us."""
+    """Gives local tasks this interpreter, since the `python3` on PATH may lack psmesh."""
     context = frame.sparkSession.sparkContext
     ours = is_local(context) and "PYSPARK_PYTHON" not in os.environ
     variables = {} if has_executors(context) else {OWNS_HOST: "1"}

@@ -58,7 +58,7 @@ def is_dynamic(context: SparkContext) -> bool:
 
 
 def has_executors(context: SparkContext) -> bool:
-    """`local[N]` has none: its tasks are threads of the driver's JVM."""
+    """False for `local[N]`, whose tasks are threads of the driver's JVM."""
     return not re.fullmatch(r"local(\[.*)?", str(context.master))
 
 
@@ -68,7 +68,7 @@ def is_local(context: SparkContext) -> bool:
 
 
 def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
-    """For a server's task, if tasks get GPUs. `local[N]` has no profiles."""
+    """A resource profile for servers, if tasks get GPUs by default. `local[N]` has none."""
     conf = context.getConf()
     if not has_executors(context) or not float(conf.get("spark.task.resource.gpu.amount") or 0):
         return None

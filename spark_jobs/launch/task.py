@@ -25,7 +25,7 @@ MEMBER = "psmesh.member"
 def node_task(
     ticket: Ticket, decoder: Decoder | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """With no `decoder`, the node is a server alone."""
+    """Runs one node in this task. With no `decoder`, it is a server without a worker."""
     context = TaskContext.get()
     assert context is not None
     rank, incarnation = map(int, (context.getLocalProperty(MEMBER) or "").split())

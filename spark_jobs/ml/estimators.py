@@ -93,7 +93,7 @@ class TorchClassifier(_TorchEstimator, ClassifierParams, Estimator[TorchClassifi
         return TorchClassifierModel._of(self, result)
 
     def _loss(self, frame: DataFrame) -> str:
-        """Only running the model tells how many logits it gives."""
+        """Chooses the loss by running the model, to see how many logits it gives."""
         model, name = build_model(self._model(), self.getSeed()).eval(), self.getFeaturesCol()
         batch = _sample(frame, name, float_type(model))
         if batch is None:
@@ -138,7 +138,7 @@ def _split(frame: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
 
 
 def _with_classes(frame: DataFrame, name: str) -> DataFrame:
-    """`frame`, but reading it fails at a fractional label, which `bce` would take for a chance."""
+    """Makes reading `frame` fail at a fractional label, which `bce` takes for a probability."""
     label, kind = _column(frame, name)
     if not isinstance(kind, T.NumericType | T.BooleanType):
         raise DataError(

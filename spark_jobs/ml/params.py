@@ -61,7 +61,7 @@ _count = partial(checks.whole, least=1)
 class SharedParams(
     HasFeaturesCol, HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol
 ):
-    """As in Spark, a model tells how it was trained, but has setters only for what it uses."""
+    """Params of estimators and models. As in Spark, a model has setters only for what it uses."""
 
     optimizer: "Param[Optimizer]" = _param(
         "optimizer",
@@ -116,7 +116,7 @@ class SharedParams(
         return self._set(predictionCol=value)
 
     def _set(self, **values: Any) -> Self:
-        """None takes a Param back to its default."""
+        """Sets Params, and refuses unknown names. None takes one back to its default."""
         checks.keywords(type(self).__name__, values, [param.name for param in self.params])
         for name in [name for name, value in values.items() if value is None]:
             self.clear(self.getParam(name))
@@ -124,7 +124,7 @@ class SharedParams(
         return super()._set(**values)
 
     def _optional(self, param: "Param[Any]") -> Any:
-        """None if it is not set, or is an empty name."""
+        """A Param's value, or None if it is not set or is an empty name."""
         return self.extractParamMap().get(param) or None
 
 

@@ -31,7 +31,7 @@ _PICKLED = "params.pickle"  # the Params that JSON cannot hold
 
 
 class Persistable(Params, MLReadable[Any], MLWritable):
-    """An estimator or a model. One that has more than its Params fills in the two hooks."""
+    """A stage that Spark ML can save. One that holds more than Params overrides both hooks."""
 
     def write(self) -> MLWriter:
         return _StageWriter(self)
@@ -41,7 +41,7 @@ class Persistable(Params, MLReadable[Any], MLWritable):
         return _StageReader(cls)
 
     def _write_files(self, folder: Path) -> dict[str, Any]:
-        """Gives what to add to the metadata."""
+        """Writes what the Params do not hold, and returns entries for the metadata."""
         return {}
 
     def _read_files(self, folder: Path, metadata: dict[str, Any]) -> None:
@@ -57,7 +57,7 @@ class _StageWriter(MLWriter):
         self._stage = stage
 
     def saveImpl(self, path: str) -> None:
-        """The metadata goes last, so that half a save does not load."""
+        """Saves the stage. The metadata goes last, so that half a save does not load."""
         values = {param.name: value for param, value in self._stage._paramMap.items()}
         plain = {name: value for name, value in values.items() if _is_json(value)}
         pickled = {name: value for name, value in values.items() if name not in plain}

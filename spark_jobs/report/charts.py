@@ -57,7 +57,7 @@ class Axis:
 
 
 class Charts:
-    """A record covers the steps since the one before, so it stands at their sum."""
+    """A run's charts. Each record is plotted at the total of the steps up to it."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         steps = itertools.accumulate(number(record.get("steps")) or 0 for record in records)
@@ -93,7 +93,7 @@ class Charts:
         return series
 
     def _chart(self, title: str, series: Series, *floor: float) -> Iterator[Chart]:
-        """Nothing, if there are no numbers."""
+        """Yields the chart of `series`, or nothing if it has no numbers."""
         shown = dict(itertools.islice(series.items(), _MOST_CURVES))
         if not shown:
             return
@@ -108,7 +108,7 @@ class Charts:
 
 
 def _tick_label(value: float) -> str:
-    """For an axis: short, but with enough digits to tell close ticks apart."""
+    """A short label, with enough digits to tell close ticks apart."""
     for factor, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if factor <= abs(value) < factor * 1000:
             return f"{value / factor:.6g}{prefix}"

@@ -66,7 +66,7 @@ def _tree(parents: tuple[int, ...]) -> Diagram:
 
 
 def _row(ranks: list[int], depth: int, kind: str) -> dict[int | None, Dot]:
-    """By rank. Under None is one dot for all that do not fit."""
+    """One row's dots, by rank. Under None is one dot for all that do not fit."""
     shown = ranks if len(ranks) <= _MOST_IN_ROW else ranks[: _MOST_IN_ROW - 1]
     labels: dict[int | None, tuple[str, str]] = {rank: (str(rank), kind) for rank in shown}
     if len(shown) < len(ranks):

@@ -1,4 +1,4 @@
-"""Filling the page. The template escapes every value, so users' text stays text."""
+"""Renders the report. The template escapes every value, so users' text stays text."""
 
 import logging
 from collections import defaultdict
@@ -40,7 +40,7 @@ def write_report(folder: Folder) -> None:
 
 
 def render_report(folder: Folder) -> bytes:
-    """From the run's `metrics.jsonl` and, if it has one, its `run.json`."""
+    """Renders the page from the run's `metrics.jsonl` and, if it has one, its `run.json`."""
     records, entries = read_records(folder), Entries.read(folder)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -92,7 +92,7 @@ def _totals(records: Sequence[Record]) -> dict[str, str]:
 
 
 def _worker_bars(records: Sequence[Record], nodes: Sequence[Node]) -> list[Bar]:
-    """By rank. None for records that hold only the mean."""
+    """Each worker's seconds by phase. Empty if the records hold only the mean."""
     spent: dict[int, list[Record]] = defaultdict(list)
     for record in records:
         workers = record.get("worker_seconds")

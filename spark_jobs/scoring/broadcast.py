@@ -29,7 +29,7 @@ from spark_jobs.spark_internals import temp_dir
 
 @dataclass(frozen=True)
 class ModelBroadcast:
-    """Parcels of equal models are equal."""
+    """A model on its way to the executors. Equal models compare equal, for caching."""
 
     digest: str
     tables: str | None  # a path or, if executors have fetched the file, its name
@@ -50,7 +50,7 @@ class ModelBroadcast:
 
     @contextmanager
     def open(self) -> Iterator[tuple[TrainedModel, Forward]]:
-        """The model is on the task's GPU until the block ends. The process keeps it on the CPU."""
+        """Yields the model on the task's device. The process's cached copy stays on the CPU."""
         trained, gpu = _unpickle(self), claim_resources(_turn())
         on_cpu = self.tables or trained.usage.device == "cpu"  # a mapped table can stay on disk
         device = choose_device("cpu" if on_cpu else "auto", gpu, rank=0)
@@ -75,7 +75,7 @@ def _turn() -> int:
 
 
 def _share(tables: dict[str, nn.Parameter], context: SparkContext) -> str:
-    """The file lies in the application's own temporary folder, which goes when that ends.
+    """Writes the tables to a temporary file for the executors, and returns how they find it.
 
     It is named after its content, since nothing else tells whether the user has changed a row.
     """

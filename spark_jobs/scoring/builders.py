@@ -17,7 +17,7 @@ class Builder:
 
     @classmethod
     def of(cls, model: object) -> "Builder | None":
-        """None unless `model` is a function or class that another process could import."""
+        """The builder of a function or class that another process could import; else None."""
         if isinstance(model, Builder):
             return model
         module, name = getattr(model, "__module__", ""), getattr(model, "__qualname__", "")

@@ -38,7 +38,7 @@ _SAMPLED_ROWS = 8
 def predict(
     trained: TrainedModel, frame: DataFrame, raw: bool = False, prefix: str = ""
 ) -> DataFrame:
-    """`raw` adds the model's own output, under that name. `prefix` begins each new name."""
+    """Adds predictions, and with `raw` the model's own output. `prefix` begins each new name."""
     inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
     columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs)
     sample = _sample_output(trained, frame, scorer)
@@ -75,8 +75,8 @@ def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
 
 
 def _features(trained: TrainedModel, frame: DataFrame) -> Inputs:
-    """Those that stand for a label may be missing now: the targets of the model's own loss or,
-    if there is no label, any that `collate` gets."""
+    """The features to read. Those that stand for a label may be absent: the targets of the
+    model's own loss or, if there is no label, any that `collate` gets."""
     usage, names = trained.usage, set(map(str.lower, frame.columns))
     features = of_role(usage.inputs, "features")
     if usage.collated:
@@ -108,7 +108,7 @@ def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) ->
 
 
 def _sample_output(trained: TrainedModel, frame: DataFrame, scorer: Scorer) -> ModelOutput:
-    """Spark needs the new columns' types at once. Zeros show them, but `collate` needs rows."""
+    """A sample output, to type the new columns. Zeros serve as input, unless `collate` is used."""
     if not trained.usage.collated:
         zeros = {key: _zeros(each) for key, each in scorer.inputs.items()}
         model = skeleton(trained.model).eval()
@@ -129,7 +129,7 @@ def _zeros(each: Input) -> Any:
 
 
 def _settled(trained: TrainedModel, sample: ModelOutput) -> Meaning:
-    """The model's meaning. If it was never tried in training, as in format 1, the job decides."""
+    """What the output means. If training never probed it, as in format 1, `sample` decides."""
     meaning = trained.usage.meaning
     if isinstance(sample, dict):
         return replace(meaning, classifies=False)

@@ -17,7 +17,7 @@ _LEAST = 1e-15  # of a probability, so that its logit is finite
 
 
 def row_outputs(output: Any, rows: int, meaning: Meaning) -> ModelOutput:
-    """The scores; or, of a mapping without `logits`, the tensors that have a row for each row."""
+    """The scores in an output or, from a mapping without `logits`, its per-row tensors."""
     found: Any = output if find_logits(output) is None else meaning.scores(output, "predict")
     if isinstance(found, Mapping):
         found = {k: v.cpu() for k, v in found.items() if k != "loss" and _has_rows(v, rows)} or None
@@ -37,7 +37,7 @@ def row_outputs(output: Any, rows: int, meaning: Meaning) -> ModelOutput:
 def predictions(
     output: ModelOutput, meaning: Meaning, raw: bool, classes: Sized | None
 ) -> pa.RecordBatch:
-    """A class is given by its number. Whatever has several values a row is a flat array."""
+    """The prediction columns. Classes are numbers, and several values a row are a flat array."""
     if isinstance(output, dict):
         fields = [_column(values) for values in output.values()]
         return pa.record_batch({"prediction": pa.StructArray.from_arrays(fields, list(output))})
@@ -55,13 +55,13 @@ def predictions(
 
 
 def widened(schema: pa.Schema) -> pa.Schema:
-    """With an array for `prediction`, where this batch happened to give one value a row."""
+    """Makes `prediction` an array, where this batch happened to give one value a row."""
     field = schema.field("prediction")
     return schema.set(0, field.with_type(pa.list_(field.type))) if _is_flat(field) else schema
 
 
 def conform(made: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Where the width varies with the batch, a width of one is an array too."""
+    """Fits a batch to `schema`, by wrapping single values where that expects arrays."""
     if _is_flat(schema.field("prediction")) and not _is_flat(made.schema.field("prediction")):
         raise SettingsError(
             "the model gave one value a row for the first rows, and several for others, but a "

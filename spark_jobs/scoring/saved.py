@@ -49,7 +49,7 @@ class Usage(msgspec.Struct, frozen=True):
     forward_rows: int
     skip_invalid: bool
     device: str
-    seed: int  # that built it: buffers which are not stored may be random
+    seed: int  # that built the model, since unstored buffers may be random
     collated: bool = False
     meaning: Meaning = Meaning()
 
@@ -63,7 +63,7 @@ class TrainedModel:
     builder: Builder | None
     history: list[Record]
     collate: Collate | None = None  # likewise None if it has not been loaded
-    cache: dict[str, Any] = field(default_factory=dict)  # of work that scoring need not repeat
+    cache: dict[str, Any] = field(default_factory=dict)  # so that scoring broadcasts a model once
 
 
 class _FormatNumber(msgspec.Struct):
@@ -92,7 +92,7 @@ class _Description(_FormatNumber):
 
 
 def save(trained: TrainedModel, folder: Folder) -> None:
-    """Replaces a model that is there. The description goes last, and holds the checksums."""
+    """Saves a model over any that is there. The description, with the checksums, goes last."""
     objective, collate, code = trained.objective, Builder.of(trained.collate), None
     named = {name: metric for name, metric in trained.metrics.items() if isinstance(metric, str)}
     unnamed = (objective and not objective.name) or (trained.collate and not collate)
@@ -193,7 +193,7 @@ def _objective(loss: Any, usage: Usage) -> Objective | None:
 
 
 def _with_digest(text: bytes, digest: str) -> bytes:
-    """The description's own digest is the last that it holds."""
+    """Puts `digest` in place of the description's own, which is the last in `text`."""
     *_, found = _DIGEST.finditer(text)
     return text[: found.start()] + digest.encode() + text[found.end() :]
 
@@ -220,7 +220,7 @@ def _checked(folder: Folder, name: str, found: _Description) -> Iterator[Payload
 
 
 def _map_weights(folder: Folder, found: _Description) -> dict[str, Tensor]:
-    """A file that is not on this host is copied here first."""
+    """Checks the weights and maps them into memory. A remote file is first copied here."""
     pieces = _checked(folder, WEIGHTS, found)
     try:
         if path := (folder / WEIGHTS).local_path:

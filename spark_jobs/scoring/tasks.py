@@ -32,7 +32,7 @@ class Scorer:
     def predict(
         self, meaning: Meaning, raw: bool, schema: pa.Schema, batches: RecordBatches
     ) -> Iterator[pa.RecordBatch]:
-        """A skipped row gets nulls."""
+        """Yields predictions for the batches. A skipped row gets nulls."""
         with releasing_gpu(), self.broadcast.open() as (trained, forward):
             classes = label.classes if (label := trained.usage.inputs.get("label")) else None
             for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
@@ -53,7 +53,7 @@ class Scorer:
             return scores.packed()
 
     def sample(self, batches: RecordBatches) -> bytes:
-        """Some rows' output. Empty if none is valid."""
+        """The packed output for the first valid rows. Empty if there are none."""
         with self.broadcast.open() as (trained, forward):
             outcomes, meaning = self._outcomes(trained, forward, batches), trained.usage.meaning
             return next((pack(row_outputs(o.output, o.rows, meaning)) for o in outcomes), b"")
@@ -66,7 +66,7 @@ class Scorer:
 
     @torch.no_grad()
     def _run(self, trained: TrainedModel, forward: Forward, columns: Columns) -> Iterator[Outcome]:
-        """On copies, since Arrow's memory is read-only and a model may write to its input."""
+        """Runs the model on copies: Arrow's memory is read-only, and a model may write."""
         feed, size = make_feed(self.inputs, trained.collate), trained.usage.forward_rows
         for start in range(0, count_rows(columns), size):
             rows = {key: column[start : start + size] for key, column in columns.items()}
@@ -77,7 +77,7 @@ class Scorer:
 def answer(
     title: str, work: Callable[[RecordBatches], bytes], batches: RecordBatches
 ) -> Iterator[pa.RecordBatch]:
-    """One row: the result, or the error, which thus reaches the user without Spark's wrapping."""
+    """Runs `work`, and yields its result or its error as a row, which Spark does not wrap."""
     packed, kind, text = b"", "", ""
     with releasing_gpu():
         try:

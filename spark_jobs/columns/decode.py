@@ -180,13 +180,11 @@ def _depth(kind: pa.DataType) -> int:
 
 
 def _lengths(array: pa.Array) -> NDArray[Any]:
-    lengths: NDArray[Any] = array.value_lengths().fill_null(-1).to_numpy()
-    return lengths
+    return np.asarray(array.value_lengths().fill_null(-1).to_numpy())
 
 
 def _mask(array: pa.BooleanArray) -> Mask:
-    mask: Mask = array.fill_null(False).to_numpy(zero_copy_only=False)
-    return mask
+    return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False))
 
 
 def _fault(sample: Any, shape: Shape | None, key: str) -> str:

@@ -39,10 +39,6 @@ class SparkJob:
         except Exception as error:
             raise ClusterError(f"Spark has stopped: {failures.summary(error)}") from None
 
-    def stop_tagging(self) -> None:
-        """Removes the tag, so that jobs started later do not inherit it. Call it on `thread`."""
-        self._context.removeJobTag(self.tag)
-
     def cancel(self) -> None:
         self.cancelled.set()
         if self.thread.is_alive():

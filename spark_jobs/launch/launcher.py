@@ -110,7 +110,7 @@ class SparkLauncher:
             if rdd.getNumPartitions() != workers:  # Spark has found that there is nothing to deal
                 raise DataError("the training data has no rows")
             partitions = [(rdd, i) for i in range(workers)] + self._server_partitions(servers)
-            job.stop_tagging()
+            self._context.removeJobTag(job.tag)  # or the nodes' jobs would inherit it
             with self._lock:
                 if not job.cancelled.is_set():
                     self._partitions = partitions

@@ -145,6 +145,6 @@ def _as_label(number: Column, label: Input | None) -> Column:
     if label and label.classes is not None:
         named = F.get(F.lit(list(label.classes)), number.cast("int"))
         return named if label.source == "string" else named.cast("double").cast(label.source)
-    return number.cast(
-        label.source if label and label.shape == () and not label.ragged else "bigint"
-    )
+    if label and label.shape == () and not label.ragged:
+        return number.cast(label.source)
+    return number.cast("bigint")

@@ -1,5 +1,6 @@
 import gzip
 import os
+import sys
 
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 
@@ -16,9 +17,9 @@ def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
     assert internals.hadoop_setting("fs.defaultFS") == "file:///"
     assert os.path.isdir(internals.temp_dir(context))
 
-    with internals.task_python(context, "/another/python", {"MARK": "1"}):
-        function = context.range(1).map(str)._jrdd.rdd().func()
-    assert (function.pythonExec(), function.envVars()["MARK"]) == ("/another/python", "1")
+    with internals.task_python(context, sys.executable, {"MARK": "1"}):
+        seen = context.parallelize([0], 1).map(lambda _: os.environ.get("MARK")).collect()
+    assert seen == ["1"]
     assert "MARK" not in context.environment
 
     context.addJobTag("internals")
@@ -35,7 +36,8 @@ def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
     internals.ping_executor(context, "driver")
 
     # Local mode has no executor to replace and no profiles. The tests on clusters use both.
-    assert ResourceProfileBuilder().require(TaskResourceRequests()).build._java_resource_profile
+    profile = ResourceProfileBuilder().require(TaskResourceRequests().cpus(1)).build
+    assert profile._java_resource_profile is not None
     backend = context._jvm.java.lang.Class.forName(
         "org.apache.spark.scheduler.cluster.CoarseGrainedSchedulerBackend"
     )

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks.compare import arguments, compare
 from ps import Mesh
-from ps.codecs.feedback import make_codec
-from ps.mesh import CODECS
+from ps.mesh import CODECS, codec_of
 
 COUNT = 5_824_522  # the parameters of the MLP 784-2048-2048-10
 
@@ -22,8 +21,8 @@ def main() -> None:
     rounds = arguments(__doc__, rounds=7).parse_args().rounds
     torch.set_num_threads(1)
     values, sides = torch.randn(COUNT), {}
-    for name in CODECS[1:]:
-        codec = make_codec(Mesh(mode="local_sgd", codec=name), workers=2)
+    for name in list(CODECS)[1:]:
+        codec = codec_of(Mesh(mode="local_sgd", codec=name), workers=2)
         sides[name] = partial(
             milliseconds, partial(codec.encode, values, torch.zeros(COUNT), False)
         )

@@ -14,6 +14,7 @@ from benchmarks.peers import all_reduce, ddp, run_peer
 from benchmarks.workload import Workload
 from ps import Mesh
 from ps.coordinator.world import Pace
+from ps.mesh import topology_of
 from ps.plan.placement import make_plan
 from ps.spec import TrainSpec
 from ps.step.losses import Objective
@@ -55,7 +56,7 @@ def planning(rounds: int) -> None:
     for topology in ("sharded", "tree"):
         for workers in (512, 1024, 2048):
             hosts, began = [f"host-{rank // 4}" for rank in range(workers)], time.perf_counter()
-            plan = make_plan(layout, Mesh(topology=topology), hosts)
+            plan = make_plan(layout, topology_of(Mesh(topology=topology)), hosts)
             seconds, size = time.perf_counter() - began, len(msgspec.msgpack.encode(plan))
             print(f"  {workers} workers, {topology}: {seconds * 1e3:.0f} ms, {size:,} bytes")
 

@@ -11,9 +11,9 @@ from ps.errors import (
     StorageError,
     TrainingError,
 )
-from ps.mesh import Mesh
 
 if TYPE_CHECKING:
+    from ps.mesh import Mesh
     from ps.tables.layers import Embedding, EmbeddingBag
 
 __all__ = [
@@ -30,7 +30,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The layers need torch, which `psmesh --help` should not wait for."""
+    """`Mesh` and the layers need torch, which `psmesh --help` should not wait for."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("ps.tables.layers"), name)
+    return getattr(
+        importlib.import_module("ps.mesh" if name == "Mesh" else "ps.tables.layers"), name
+    )

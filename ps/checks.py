@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from ps.errors import SettingsError
 
 
-def whole(name: str, value: object, least: int) -> int:
+def integer(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)

@@ -117,7 +117,7 @@ def _gather(spec: TrainSpec, schedule: Schedule, run: Run) -> Fitted:
     put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
     history = list(end.history)
     run.history.replace(history)
-    shapes = {name: shape for c in stored.manifest.censuses for name, shape in c.shapes.items()}
+    shapes = {name: shape for c in stored.manifest.row_counts for name, shape in c.shapes.items()}
     return Fitted(model, history, shapes)
 
 
@@ -133,7 +133,7 @@ def _assemble(spec: TrainSpec, state: State) -> nn.Module:
     _tell(notices.of_attributes(model, changed))
     _tell(notices.of_tensors(model.eval(), digests[0].get("tensors", {})))
     if spec.has_eval_weights:
-        optimizers = Optimizers(model, spec.optimizer, None, total_steps=1)
+        optimizers = Optimizers(model, spec.optimizer)
         optimizers.put_groups(state.groups)
         for name, slots in state.slots.items():
             optimizers.put_slots(name, model.get_parameter(name), slots)

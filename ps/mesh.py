@@ -1,35 +1,45 @@
 """The mesh's settings."""
 
 import dataclasses
-import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Self
 
+import torch
+
 from ps import checks
+from ps.codecs.codec import Codec
+from ps.codecs.halves import Halves
+from ps.codecs.integers import Integers
+from ps.codecs.threshold import Threshold
 from ps.errors import SettingsError
+from ps.plan.placement import Topology
+from ps.strategies.local import LocalSGD
+from ps.strategies.stale import Async, Stale
+from ps.strategies.strategy import Strategy
+from ps.strategies.sync import Sync
 
 TOPOLOGIES = ("sharded", "star", "tree")
-MODES = ("sync", "stale", "async", "local_sgd")
-CODECS = ("none", "fp16", "bf16", "int8", "int4", "threshold")
+STRATEGIES: dict[str, type[Strategy]] = {each.name: each for each in (Sync, Stale, Async, LocalSGD)}
+CODECS: dict[str, Callable[["Mesh", int], Codec | None]] = {  # each is given the worker count too
+    "none": lambda mesh, workers: None,
+    "fp16": lambda mesh, workers: Halves(torch.float16),
+    "bf16": lambda mesh, workers: Halves(torch.bfloat16),
+    "int8": lambda mesh, workers: Integers(8),
+    "int4": lambda mesh, workers: Integers(4),
+    "threshold": lambda mesh, workers: Threshold(_dependent(mesh, "density"), workers),
+}
 
 # Fields that mean something under one choice alone: the setting, that choice, and their default.
-_BELONGING: dict[str, tuple[str, str, float]] = {
+_DEPENDENT: dict[str, tuple[str, str, float]] = {
     "servers": ("topology", "sharded", 0),
     "fanout": ("topology", "tree", 8),
-    "staleness": ("mode", "stale", 4),
-    "local_steps": ("mode", "local_sgd", 50),
-    "outer_lr": ("mode", "local_sgd", 0.7),
-    "outer_momentum": ("mode", "local_sgd", 0.9),
     "density": ("codec", "threshold", 0.002),
 }
-_WITH_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 _LEAST = {
-    "workers": 1, "min_workers": 1, "servers": 0, "fanout": 2, "staleness": 0, "local_steps": 1,
-    "replicas": 1, "max_failures": 0,
+    "workers": 1, "min_workers": 1, "servers": 0, "fanout": 2, "replicas": 1, "max_failures": 0,
 }  # fmt: skip
 
 
@@ -69,26 +79,22 @@ class Mesh:
             raise SettingsError(
                 f"min_workers={self.min_workers} is more than workers={self.workers}"
             )
-        for name, (setting, choice, _) in _BELONGING.items():
+        owners = {name: owner[:2] for name, owner in _DEPENDENT.items()}
+        for mode in sorted(STRATEGIES, key=self.mode.__eq__):  # the chosen one has the last word
+            owners |= {each.name: ("mode", mode) for each in dataclasses.fields(STRATEGIES[mode])}
+        for name, (setting, choice) in owners.items():
             if getattr(self, name) is not None and getattr(self, setting) != choice:
                 raise SettingsError(
                     f"{name} belongs to {setting}={choice!r}, and would be ignored with "
                     f"{setting}={getattr(self, setting)!r}"
                 )
-        if self.topology == "tree" and lead(self) is not None:
-            raise SettingsError(
-                f"mode={self.mode!r} cannot run on topology='tree', whose inner nodes wait for "
-                "all their children: use 'sharded' or 'star'"
-            )
-        if self.codec == "threshold" and self.mode != "local_sgd":
-            raise SettingsError(
-                f"codec='threshold' encodes updates, and mode={self.mode!r} sends gradients: set "
-                "mode='local_sgd'"
-            )
+        for name, value in dataclasses.asdict(strategy_of(self)).items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, value)
 
     def _check_values(self) -> None:
         checks.one_of("topology", self.topology, TOPOLOGIES)
-        checks.one_of("mode", self.mode, MODES)
+        checks.one_of("mode", self.mode, STRATEGIES)
         checks.one_of("codec", self.codec, CODECS)
         if not isinstance(self.overlap, bool):
             raise SettingsError(f"overlap must be True or False, not {self.overlap!r}")
@@ -101,12 +107,7 @@ class Mesh:
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None or getattr(Mesh, name) is not None:
-                object.__setattr__(self, name, checks.whole(name, value, least))
-        if self.outer_lr is not None:
-            checks.positive("outer_lr", self.outer_lr)
-        momentum: Any = self.outer_momentum
-        if momentum is not None and not (isinstance(momentum, Real) and 0 <= float(momentum) < 1):
-            raise SettingsError(f"outer_momentum must be at least 0 and below 1, not {momentum!r}")
+                object.__setattr__(self, name, checks.integer(name, value, least))
         if self.network is not None and not (isinstance(self.network, str) and self.network):
             raise SettingsError(
                 f"network must be a CIDR or an interface's name, not {self.network!r}"
@@ -117,35 +118,34 @@ class Mesh:
             object.__setattr__(self, "tls", _tls_files(self.tls))
 
 
-def resolved(mesh: Mesh, name: str) -> Any:
-    """A field that belongs to one choice: its value, its default, or None under any other."""
-    setting, choice, default = _BELONGING[name]
-    if mesh.codec == "threshold":
-        default = _WITH_THRESHOLD.get(name, default)
-    value = getattr(mesh, name)
-    return default if value is None and getattr(mesh, setting) == choice else value
+def strategy_of(mesh: Mesh) -> Strategy:
+    kind = STRATEGIES[mesh.mode]
+    values = {field.name: getattr(mesh, field.name) for field in dataclasses.fields(kind)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return kind.of(mesh.topology, mesh.codec, **given)
+
+
+def topology_of(mesh: Mesh) -> Topology:
+    servers = 1 if mesh.topology == "star" else mesh.servers or 0
+    return Topology(mesh.topology, servers, _dependent(mesh, "fanout"))
+
+
+def codec_of(mesh: Mesh, workers: int) -> Codec | None:
+    return CODECS[mesh.codec](mesh, workers)
 
 
 def choices(mesh: Mesh) -> dict[str, Any]:
-    """The topology, mode and codec, and the fields that belong to them."""
+    """The topology, mode and codec, and the fields that belong to them, with their defaults."""
     chosen = {name: getattr(mesh, name) for name in ("topology", "mode", "codec")}
-    return chosen | {n: value for n in _BELONGING if (value := resolved(mesh, n)) is not None}
+    chosen |= {name: value for name in _DEPENDENT if (value := _dependent(mesh, name)) is not None}
+    return chosen | dataclasses.asdict(strategy_of(mesh))
 
 
-def lead(mesh: Mesh) -> float | None:
-    """How many steps a worker may run ahead of the slowest. None if all move in lockstep."""
-    bound: int | None = resolved(mesh, "staleness")
-    return math.inf if mesh.mode == "async" else bound
-
-
-def stride(mesh: Mesh) -> int:
-    """The steps from one exchange to the next."""
-    return resolved(mesh, "local_steps") or 1
-
-
-def server_nodes(mesh: Mesh) -> int:
-    """Nodes with no worker. Their ranks follow the workers'."""
-    return 1 if mesh.topology == "star" else mesh.servers or 0
+def _dependent(mesh: Mesh, name: str) -> Any:
+    """The value or default of a field that belongs to one choice, and None under any other."""
+    setting, choice, default = _DEPENDENT[name]
+    value = getattr(mesh, name)
+    return default if value is None and getattr(mesh, setting) == choice else value
 
 
 def ports(mesh: Mesh) -> range | None:

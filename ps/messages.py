@@ -82,7 +82,7 @@ class Welcome(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    census: RowCounts
+    counts: RowCounts
     device: str = "cpu"
 
 
@@ -123,7 +123,7 @@ class Mirror(Message, frozen=True):
 
     to: tuple[int, ...]
     awaited: tuple[int, ...]
-    wards: tuple[int, ...]  # all the owners whose snapshots you replicate
+    owners: tuple[int, ...]  # all the owners whose snapshots you replicate
 
 
 class PublishAll(Message, frozen=True):
@@ -143,6 +143,11 @@ class Train(Message, frozen=True):
     closes: bool
     scored: bool = False  # the weights that it ends with are to be validated, or returned
 
+    @property
+    def end(self) -> int:
+        """The steps of the run that are done after this leg."""
+        return self.base + self.stop
+
 
 class Validate(Message, frozen=True):
     """Take the merged untrained state in the payload, and score the validation rows."""
@@ -158,7 +163,7 @@ class Snapshot(Message, frozen=True):
     """Copy your state, and send it on in the background. Older snapshots go, but for `keep`."""
 
     snapshot: int
-    keepers: tuple[int, ...]  # the ranks that get a replica
+    replicas: tuple[int, ...]  # the ranks that get a replica
     keep: int | None
 
 
@@ -245,7 +250,7 @@ class Push(Message, frozen=True):
     unused: tuple[int, ...] = ()  # the pieces that got no gradient
     version: int = 0  # of the weights that it was computed on
     last: bool = False  # of its leg
-    whole: bool = False  # no codec has touched it, and none is to touch the weights that answer it
+    exact: bool = False  # no codec has touched it, and none is to touch the weights that answer it
     overflow: bool = False  # a worker's fp16 gradient was not finite
 
 
@@ -263,7 +268,7 @@ class Publish(Message, frozen=True):
     version: int
     clock: int  # every worker has pushed for so many steps
     settled: bool = True  # else newer weights are sure to follow, and these may be dropped
-    whole: bool = False  # else, under a codec, the payload is what has changed
+    exact: bool = False  # else, under a codec, the payload is what has changed
     skipped: bool = False  # the step overflowed, and has changed nothing
 
 

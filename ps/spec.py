@@ -1,30 +1,30 @@
 """What to train, and how. The driver checks it once, and sends it to every node."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps import checks
 from ps.data.feed import Feed
+from ps.data.shares import ALL_ROWS
 from ps.errors import SettingsError
-from ps.mesh import Mesh, lead, resolved
+from ps.mesh import Mesh, strategy_of
 from ps.model.code import describe_code
 from ps.model.copies import copy_but, skeleton
 from ps.model.modes import kept_in_eval
 from ps.model.untrained import EXTRA, TRANSIENT, read_untrained, write_untrained
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Layout
-from ps.solvers.solver import Solver, Update
+from ps.solvers.solver import Solver
 from ps.state.stopping import Stopper
 from ps.step.forward import PRECISIONS, float_type
 from ps.step.losses import Objective
+from ps.strategies.solving import Solving
+from ps.strategies.strategy import Strategy
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import Remote
 
@@ -62,6 +62,7 @@ class TrainSpec:
     device: str = "auto"
     metrics: dict[str, Any] = field(default_factory=dict)  # as `name_metrics` gives them
     mesh: Mesh = field(default_factory=Mesh)
+    strategy: Strategy = field(init=False)
     layout: Layout = field(init=False)
     in_eval: list[str] = field(init=False)  # the parts that stay in `eval()` while the rest trains
     has_eval_weights: bool = field(init=False)  # the optimizer swaps them in, in its own `eval()`
@@ -73,12 +74,12 @@ class TrainSpec:
         return {**vars(self), "first_rows": {}}
 
     def __post_init__(self) -> None:
-        self.batch_size = checks.whole("batch_size", self.batch_size, 1)
-        self.epochs = checks.whole("epochs", self.epochs, 1)
-        self.seed = checks.whole("seed", self.seed, 0)
+        self.batch_size = checks.integer("batch_size", self.batch_size, 1)
+        self.epochs = checks.integer("epochs", self.epochs, 1)
+        self.seed = checks.integer("seed", self.seed, 0)
         for name in ("micro_batch_size", "max_steps", "validate_every"):
             if (value := getattr(self, name)) is not None:
-                setattr(self, name, checks.whole(name, value, 1))
+                setattr(self, name, checks.integer(name, value, 1))
         if self.clip_norm is not None:
             self.clip_norm = checks.positive("clip_norm", self.clip_norm)
         checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
@@ -90,33 +91,19 @@ class TrainSpec:
             )
         if not isinstance(self.mesh, Mesh):
             raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
+        self.strategy = Solving(self.solver) if self.solver else strategy_of(self.mesh)
         if self.solver:
-            self.optimizer, self.batch_size = partial(Update, self.solver), sys.maxsize
+            self.optimizer, self.batch_size = lambda model: [], ALL_ROWS
         self._hollow_tables()
         rehearsal = self._rehearse()
-        self.layout, self.plateau = rehearsal.layout(), self._plateau(rehearsal)
+        self.layout = self.strategy.layout(self.model, rehearsal)
+        self.plateau = self._plateau(rehearsal)
         self._check_tables()
         trained = [each.name for each in self.layout.parameters + self.layout.tables]
         self.in_eval = kept_in_eval(self.model, trained)
         self.has_eval_weights = bool(rehearsal.with_modes())
-        if resolved(self.mesh, "local_steps"):  # workers run the optimizer, so servers may divide
-            if self.has_eval_weights:
-                raise SettingsError(
-                    "this optimizer keeps other weights for its eval mode, and in mode='local_sgd' "
-                    "each worker would have its own: use mode='sync'"
-                )
-            self.layout = Layout(
-                tuple(replace(p, divisible=p.size > 1) for p in self.layout.parameters)
-            )
-        if self.solver:
-            self.layout = replace(self.layout, statistics=self.solver.size)
         if self.mesh.codec != "none" and any("complex" in p.dtype for p in self.layout.parameters):
             raise SettingsError(f"codec={self.mesh.codec!r} cannot encode complex parameters")
-        if self.layout.single_owner and lead(self.mesh) is not None:
-            raise SettingsError(
-                f"mode={self.mesh.mode!r} updates shard by shard, but this optimizer may need all "
-                "gradients at once: use one of torch's own, or mode='sync' or 'local_sgd'"
-            )
 
     def fed(self, feed: Feed) -> "TrainSpec":
         twin = copy.copy(self)
@@ -132,29 +119,24 @@ class TrainSpec:
 
     def _hollow_tables(self) -> None:
         """A sparse layer that is not trained is like any other frozen one."""
-        whole = self.model
-        found = find_tables(whole)
-        trained = [name for name in found if whole.get_parameter(name).requires_grad]
+        given = self.model
+        found = find_tables(given)
+        trained = [name for name in found if given.get_parameter(name).requires_grad]
         for _ in range(2 if found else 0):  # once more, without those that no optimizer has
-            self.model = skeleton(whole)
+            self.model = skeleton(given)
             put_tables(self.model, {name: stand_in(name, found[name]) for name in trained})
             trained = list(self._rehearse().tables)
-        if idle := [name for name in large_tables(whole) if name not in trained]:
+        if idle := [name for name in large_tables(given) if name not in trained]:
             raise SettingsError(
                 f"{idle[0]} is a ps.Embedding, whose rows live with their optimizer: it cannot be "
                 "frozen or left out of the optimizer. Give it lr=0, or use nn.Embedding"
             )
-        weights = {name: whole.get_parameter(name) for name in trained}
+        weights = {name: given.get_parameter(name) for name in trained}
         self.first_rows = {name: w for name, w in weights.items() if not isinstance(w, Remote)}
 
     def _check_tables(self) -> None:
         mesh = self.mesh
         for table in self.layout.tables:
-            if mesh.mode == "local_sgd":
-                raise SettingsError(
-                    f"mode='local_sgd' needs the whole model on every worker, but {table.name} is "
-                    "a sparse table: use 'sync', 'stale' or 'async', or set sparse=False"
-                )
             if table.large and mesh.topology == "star":
                 raise SettingsError(
                     f"topology='star' would put all of the ps.Embedding {table.name} on the "
@@ -167,7 +149,10 @@ class TrainSpec:
 
     def _rehearse(self) -> Optimizers:
         """The user's optimizers and schedulers, built on a stand-in for the model."""
-        return Optimizers(skeleton(self.model), self.optimizer, self.scheduler, _ANY_LENGTH)
+        return self.make_optimizers(skeleton(self.model), _ANY_LENGTH)
+
+    def make_optimizers(self, model: nn.Module, total_steps: int) -> Optimizers:
+        return Optimizers(model, self.optimizer, self.scheduler, total_steps)
 
     def _plateau(self, rehearsal: Optimizers) -> str | None:
         """The loss or, for one that looks for a maximum, the first metric."""
@@ -192,11 +177,11 @@ class TrainSpec:
         functions = {"loss": self.objective.function, "collate": self.feed.collate}
         return {
             **describe_code(self.model, functions | {"scheduler": self.scheduler}),
-            **(self.solver.identity() if self.solver else {"solver": "None"}),
+            **self.strategy.identity(),
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
             "set of sparse tables": repr([table.name for table in self.layout.tables]),
-            "optimizer": rehearsal.describe_optimizers(),
+            **({} if self.solver else {"optimizer": rehearsal.describe_optimizers()}),
             "scheduler": rehearsal.describe_schedulers(),
             "loss": self.objective.describe(),
             "setting of the loss": self.objective.settings(),
@@ -204,14 +189,12 @@ class TrainSpec:
             "batch_size": repr(self.batch_size),
             "seed": repr(self.seed),
             "clip_norm": repr(self.clip_norm),
-            "mode": self.mesh.mode,
-            **{name: f"{resolved(self.mesh, name) or 0:g}" for name in _MODE_SETTINGS},
         }
 
     def optimizer_bytes(self) -> int:
         """The size of the dense optimizer's state, found by a step on a copy of the model."""
         model = copy.deepcopy(self.model)
-        optimizers = Optimizers(model, self.optimizer, None, _ANY_LENGTH)
+        optimizers = Optimizers(model, self.optimizer)
         named = [(p.name, model.get_parameter(p.name)) for p in self.layout.parameters]
         for _, parameter in named:
             parameter.grad = torch.ones_like(parameter)
@@ -236,5 +219,4 @@ def _beyond_state_dict(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: value for key, value in entries.items() if key.endswith((TRANSIENT, EXTRA))}
 
 
-_MODE_SETTINGS = ("staleness", "local_steps", "outer_lr", "outer_momentum")
 _ANY_LENGTH = 1_000_000  # the true number of steps is known only once the rows are counted

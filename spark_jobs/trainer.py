@@ -177,7 +177,7 @@ class Trainer:
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
             settings = self._make_spec.keywords
-            seed = checks.whole("seed", settings["seed"], 0)
+            seed = checks.integer("seed", settings["seed"], 0)
             if isinstance(settings["mesh"], Mesh):  # else the spec refuses it
                 dry_run.await_executor(df, settings["mesh"])
             dry_run.size_lazy_layers(model, df, inputs, self._collate, seed)
@@ -228,8 +228,8 @@ def _check_held_out(run: Run, wanted: float) -> None:
         return False  # so that no weights are read
 
     run.latest(note)
-    held = sum(each.validation_rows for each in manifests[0].censuses)
-    rows = held + sum(each.rows for each in manifests[0].censuses)
+    held = sum(each.validation_rows for each in manifests[0].row_counts)
+    rows = held + sum(each.rows for each in manifests[0].row_counts)
     chance = 4 * math.sqrt(wanted * (1 - wanted) / rows)
     if abs(held / rows - wanted) > max(chance, wanted / 10):
         log.warning(

@@ -1,4 +1,4 @@
-"""What one node has sent and received through a codec. This state is part of every snapshot."""
+"""Error feedback: what one node has sent and received through a codec. Snapshots hold it."""
 
 import time
 from collections import defaultdict
@@ -9,26 +9,10 @@ import torch
 from torch import Tensor
 
 from ps.codecs.codec import Codec
-from ps.codecs.halves import Halves
-from ps.codecs.integers import Integers
-from ps.codecs.threshold import Threshold
-from ps.mesh import Mesh, resolved
 from ps.messages import Push
 from ps.tensors.convert import to_device
 
 T = TypeVar("T")
-
-_CODECS: dict[str, Callable[[Mesh, int], Codec]] = {
-    "fp16": lambda mesh, workers: Halves(torch.float16),
-    "bf16": lambda mesh, workers: Halves(torch.bfloat16),
-    "int8": lambda mesh, workers: Integers(8),
-    "int4": lambda mesh, workers: Integers(4),
-    "threshold": lambda mesh, workers: Threshold(resolved(mesh, "density"), workers),
-}
-
-
-def make_codec(mesh: Mesh, workers: int) -> Codec | None:
-    return None if mesh.codec == "none" else _CODECS[mesh.codec](mesh, workers)
 
 
 class NoFeedback:
@@ -38,7 +22,7 @@ class NoFeedback:
     seconds = 0.0  # spent on encoding and decoding
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
 
     def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
         """What stands for the worker's values. Unless the push `leaves`, this node sums it."""
@@ -51,13 +35,13 @@ class NoFeedback:
     def average(self, parts: Sequence[tuple[Tensor, float]], out: Tensor) -> Tensor:
         """A running weighted mean: one pass for each part after the first, and none to divide."""
         (first, total), *rest = parts
-        so_far = to_device(first, self._device)
+        so_far = to_device(first, self.device)
         for values, weight in rest:
             total += weight
-            so_far = torch.lerp(so_far, to_device(values, self._device), weight / total, out=out)
+            so_far = torch.lerp(so_far, to_device(values, self.device), weight / total, out=out)
         return so_far
 
-    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+    def publish(self, shard: int, weights: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
         """What an owner is to send, and the weights that this gives every worker."""
         return weights, weights
 
@@ -65,9 +49,9 @@ class NoFeedback:
         """What workers had of an owner's `weights` when the state was stored."""
         return weights
 
-    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
+    def take(self, shard: int, values: Tensor, exact: bool) -> Tensor:
         """The weights, from what another node has published."""
-        return to_device(values, self._device)
+        return to_device(values, self.device)
 
     def unsent(self, shard: int) -> Tensor | None:
         """What a worker is to take off the published weights."""
@@ -78,12 +62,12 @@ class NoFeedback:
 
 
 class ErrorFeedback(NoFeedback):
-    """Weights go `whole` when a generation starts. From then on, every copy of them adds up the
-    same packets in the same order, and so holds the same bits."""
+    """Weights are sent exact when a generation starts. From then on, every copy of them adds up
+    the same packets in the same order, and so holds the same bits."""
 
     coded = True
 
-    def __init__(self, codec: Codec, device: torch.device, state: Mapping[str, Any]) -> None:
+    def __init__(self, device: torch.device, codec: Codec, state: Mapping[str, Any]) -> None:
         super().__init__(device)
         self._codec = codec
         self.keeps_unsent = codec.keeps_unsent
@@ -107,14 +91,14 @@ class ErrorFeedback(NoFeedback):
             if part.dtype == torch.uint8:
                 self._timed(self._codec.decode, part, out, weight / total, i > 0)
             elif i:
-                out.add_(to_device(part, self._device), alpha=weight / total)
+                out.add_(to_device(part, self.device), alpha=weight / total)
             else:
-                torch.mul(to_device(part, self._device), weight / total, out=out)
+                torch.mul(to_device(part, self.device), weight / total, out=out)
         return out
 
-    def publish(self, shard: int, weights: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
+    def publish(self, shard: int, weights: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
         copy = self.published(shard, weights)
-        if whole:
+        if exact:
             return copy.copy_(weights), copy
         return self._timed(self._codec.encode, weights, copy, True), copy
 
@@ -122,9 +106,9 @@ class ErrorFeedback(NoFeedback):
         copies = self._memories["published"]
         return copies[shard] if shard in copies else copies.setdefault(shard, weights.clone())
 
-    def take(self, shard: int, values: Tensor, whole: bool) -> Tensor:
-        if whole:
-            self._taken[shard] = to_device(values, self._device).clone()
+    def take(self, shard: int, values: Tensor, exact: bool) -> Tensor:
+        if exact:
+            self._taken[shard] = to_device(values, self.device).clone()
         else:
             self._timed(self._codec.decode, values, self._taken[shard], 1, True)
         return self._taken[shard]
@@ -137,7 +121,7 @@ class ErrorFeedback(NoFeedback):
 
     def _encode(self, kind: str, push: Push, values: Tensor) -> Tensor:
         residuals = self._memories[kind]
-        if push.whole:
+        if push.exact:
             return values + residuals.pop(push.shard, 0)
         if push.shard not in residuals:
             residuals[push.shard] = torch.zeros_like(values)
@@ -148,10 +132,3 @@ class ErrorFeedback(NoFeedback):
         result = work(*arguments)
         self.seconds += time.perf_counter() - began
         return result
-
-
-def open_feedback(
-    mesh: Mesh, workers: int, device: torch.device, state: Mapping[str, Any]
-) -> NoFeedback:
-    codec = make_codec(mesh, workers)
-    return ErrorFeedback(codec, device, state) if codec else NoFeedback(device)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from ps.mesh import Mesh, stride
+from ps.mesh import Mesh, strategy_of
 from ps.state.progress import Record
 
 _SMALL_BYTES = 100_000  # below this for each worker, an exchange costs its round trips
@@ -45,7 +45,8 @@ def advise(mesh: Mesh, workers: int, record: Record, busiest: float) -> str | No
     share = record["waiting_seconds"] / max(record["seconds"], 1e-9)
     if share <= 0.5 or record["seconds"] < 2:
         return None
-    period = min(stride(mesh), record["steps"])
+    strategy = strategy_of(mesh)
+    period = min(strategy.sync_every, record["steps"])
     size = record["bytes_sent"] / workers / record["steps"] * period
     cause = "the network"
     if busiest > 0.75 * record["seconds"]:
@@ -54,10 +55,7 @@ def advise(mesh: Mesh, workers: int, record: Record, busiest: float) -> str | No
         remedy = "codec='int4' sends an eighth of the bytes of fp32"
     elif mesh.topology == "star":
         cause, remedy = "the driver", "topology='sharded' spreads its load over all links"
-    elif mesh.mode != "local_sgd":
-        remedy = "a new run with mode='local_sgd' or a larger batch_size exchanges less often"
-    elif period < record["steps"] and mesh.codec != "threshold":
-        remedy = f"a new run with local_steps above {period} exchanges less often"
     else:
-        remedy = "fewer workers or a larger batch_size give each more to do"
+        otherwise = "fewer workers or a larger batch_size give each more to do"
+        remedy = strategy.advice(record["steps"], mesh.codec) or otherwise
     return f"workers spent {share:.0%} of epoch {record['epoch']} waiting for {cause}: {remedy}"

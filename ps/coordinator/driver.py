@@ -16,7 +16,7 @@ from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.world import Event, Member, Recalled, Schedule, Signalled, Tick, Written
 from ps.errors import Interrupted
-from ps.mesh import ports, server_nodes
+from ps.mesh import choices, ports, topology_of
 from ps.messages import Payload
 from ps.model import notices
 from ps.model.code import find_edit
@@ -140,7 +140,7 @@ class Driver:
         return self._launcher.is_preparing()
 
     def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
-        self._journal.describe(self._spec.mesh, plan, seats)
+        self._journal.describe(choices(self._spec.mesh), plan, seats)
         self._observer.assembled([seat["device"] for seat in seats[: plan.workers]])
 
     def welcome(self, member: Member, hello: m.Hello) -> None:
@@ -157,16 +157,16 @@ class Driver:
     def listen_host(self, member: Member) -> str:
         return self._control.listen_host(member)
 
-    def recall(self, censuses: Sequence[m.RowCounts]) -> Recalled:
+    def recall(self, row_counts: Sequence[m.RowCounts]) -> Recalled:
         resumed, self._resumed = self._resumed, None
         if resumed:
-            self._check_data(resumed.censuses, censuses)
+            self._check_data(resumed.row_counts, row_counts)
             self._check_code(resumed)
             if self._schedule.is_over(resumed.progress):
                 raise AlreadyFinished
 
         def same_rows(manifest: Manifest) -> bool:
-            return manifest.censuses == tuple(censuses)
+            return manifest.row_counts == tuple(row_counts)
 
         self._writer.drain()
         stored = self._run.latest(lambda found: same_rows(found) or not found.progress.step)
@@ -188,16 +188,16 @@ class Driver:
         )
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[m.RowCounts]
+        self, snapshot: int, progress: Progress, plan: Plan, row_counts: Sequence[m.RowCounts]
     ) -> None:
-        manifest = Manifest(self._run.identity, progress, plan, tuple(censuses), checksums={})
+        manifest = Manifest(self._run.identity, progress, plan, tuple(row_counts), checksums={})
         self._writer.add_manifest(snapshot, manifest)
 
     def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload:
         merged, differing = merge_untrained([(unpack(d) if len(d) else {}, n) for d, n in buffers])
         spec = self._spec
         if merged and not self._told_of_merge:
-            in_passes = spec.splits_shares(len(buffers) - server_nodes(spec.mesh))
+            in_passes = spec.splits_shares(len(buffers) - topology_of(spec.mesh).servers)
             for text in notices.of_merge(spec.model, merged, set(differing), in_passes):
                 self._told_of_merge = True
                 self.notice(text)
@@ -227,7 +227,7 @@ class Driver:
 
     def _check_data(self, stored: Sequence[m.RowCounts], given: Sequence[m.RowCounts]) -> None:
         if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:
-            was, now = (sum(census.rows for census in each) for each in (stored, given))
+            was, now = (sum(counts.rows for counts in each) for each in (stored, given))
             raise self._run.refusal(
                 f"a run on other data (training or validation rows differ; it trained on {was} "
                 f"rows, and this job has {now})"

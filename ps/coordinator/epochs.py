@@ -14,10 +14,10 @@ from ps.coordinator.rounds import Rounds, Script
 from ps.coordinator.world import Schedule, World
 from ps.data.batches import steps_per_epoch
 from ps.errors import DataError
-from ps.mesh import stride
+from ps.mesh import strategy_of
 from ps.messages import Payload
 from ps.plan.model import Plan
-from ps.plan.placement import choose_keepers
+from ps.plan.placement import choose_replicas
 from ps.state.progress import Progress, Record
 
 
@@ -54,10 +54,10 @@ class Epochs:
         self._ledger = ledger
         self._chronicle = chronicle
         self._plan = plan
-        self._censuses = roster.censuses()
-        self._keepers = choose_keepers(roster.locations(), schedule.mesh.replicas)
-        self._steps = steps_per_epoch(sum(c.rows for c in self._censuses), schedule.batch_size)
-        self._stride = stride(schedule.mesh)
+        self._row_counts = roster.row_counts()
+        self._replicas = choose_replicas(roster.locations(), schedule.mesh.replicas)
+        self._steps = steps_per_epoch(sum(c.rows for c in self._row_counts), schedule.batch_size)
+        self._sync_every = strategy_of(schedule.mesh).sync_every
         self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
         self.progress = progress
         steps = progress.base + (schedule.epochs + 1 - progress.epoch) * self._steps
@@ -85,17 +85,19 @@ class Epochs:
         self._announce()
 
     def mirror(self) -> Script[None]:
-        """Give each keeper its wards' rows, so that snapshots need send only what changes."""
-        pairs = [(o, keeper) for o in self._plan.table_owners for keeper in self._keepers[o]]
+        """Gives each replica its owners' rows, so that snapshots need send only what changes."""
+        pairs = [(o, replica) for o in self._plan.table_owners for replica in self._replicas[o]]
         kept = self._ledger.committed
-        lacking = [(o, keeper) for o, keeper in pairs if not kept or keeper not in kept.holders[o]]
+        lacking = [
+            (o, replica) for o, replica in pairs if not kept or replica not in kept.holders[o]
+        ]
         if self._plan.table_owners:
             yield from self._rounds.ask(
                 m.Done,
                 lambda rank: m.Mirror(
-                    to=tuple(keeper for owner, keeper in lacking if owner == rank),
-                    awaited=tuple(owner for owner, keeper in lacking if keeper == rank),
-                    wards=tuple(owner for owner, keeper in pairs if keeper == rank),
+                    to=tuple(replica for owner, replica in lacking if owner == rank),
+                    awaited=tuple(owner for owner, replica in lacking if replica == rank),
+                    owners=tuple(owner for owner, replica in pairs if replica == rank),
                 ),
             )
 
@@ -104,16 +106,16 @@ class Epochs:
         ledger, world = self._ledger, self._world
         while ledger.blocks(save):
             yield
-        number = ledger.begin(save, self._keepers, world.now())
+        number = ledger.begin(save, self._replicas, world.now())
         keep = ledger.committed.number if ledger.committed else None
         driver = (m.COORDINATOR,) if save is Save.CHECKPOINT else ()
         answers = yield from self._rounds.ask(
-            m.Copied, lambda rank: m.Snapshot(number, self._keepers[rank] + driver, keep)
+            m.Copied, lambda rank: m.Snapshot(number, self._replicas[rank] + driver, keep)
         )
         self._count_snapshot(sum(copied.bytes_sent for copied, _ in answers))
         ledger.copied(self.progress, world.now())
         if save is Save.CHECKPOINT:
-            world.write_checkpoint(number, self.progress, self._plan, self._censuses)
+            world.write_checkpoint(number, self.progress, self._plan, self._row_counts)
 
     def _checkpoint(self) -> Script[None]:
         yield from self.save(Save.CHECKPOINT)
@@ -131,8 +133,8 @@ class Epochs:
 
     def _train_leg(self) -> Script[None]:
         old, schedule, began = self.progress, self._schedule, self._world.now()
-        rounds = -(-self._leg // self._stride)  # a leg ends where nothing is left unexchanged
-        stop = min((old.step // self._stride + rounds) * self._stride, self._closing_step())
+        rounds = -(-self._leg // self._sync_every)  # a leg ends where nothing is left unexchanged
+        stop = min((old.step // self._sync_every + rounds) * self._sync_every, self._closing_step())
         closes = stop == self._closing_step()
         watched = schedule.validates or schedule.stopper is not None
         scored = closes and (watched or old.base + stop == self.total_steps)
@@ -173,7 +175,7 @@ class Epochs:
             "epoch": done.epoch,
             "step": done.base + done.step,
             "rows": sum(loss_sum.rows for loss_sum in sums),
-            "skipped": sum(census.skipped for census in self._censuses),
+            "skipped": sum(counts.skipped for counts in self._row_counts),
             "steps": done.step - done.opened,
             "loss": sum(loss_sum.loss for loss_sum in sums) / weight if weight else 0.0,
             "seconds": done.seconds,

@@ -3,12 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ps.codecs.feedback import make_codec
-from ps.mesh import Mesh, resolved, stride
+from ps.mesh import Mesh, codec_of, strategy_of
 from ps.messages import Publish, Push
 from ps.net.frames import frame
 from ps.plan.model import Plan
-from ps.plan.placement import choose_keepers
+from ps.plan.placement import choose_replicas
 
 _PUSH = len(frame(Push(shard=1, step=1000, weight=1.0, version=1000))[0])
 _PUBLISH = len(frame(Publish(shard=1, version=1000, clock=1000))[0])
@@ -30,7 +29,7 @@ class Cost:
 
 def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> list[Cost]:
     """By rank. `optimizer_bytes` is the state of the user's optimizer for the whole model."""
-    codec = make_codec(mesh, plan.workers)
+    codec, strategy = codec_of(mesh, plan.workers), strategy_of(mesh)
     owned: Counter[int] = Counter()
     pushes: Counter[int] = Counter()  # by owner: the bytes of one frame for each of its shards
     publishes: Counter[int] = Counter()
@@ -41,18 +40,18 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
             codec.packet_bytes(shard.size, True) if codec else size
         )
     total, all_pushes, all_publishes = owned.total(), pushes.total(), publishes.total()
-    local = resolved(mesh, "local_steps") is not None
-    state = bool(resolved(mesh, "outer_momentum")) if local else optimizer_bytes / max(1, total)
-    carried = optimizer_bytes * local + total * bool(codec)  # by each worker, at most
+    on_servers, on_worker = strategy.state_bytes(total, optimizer_bytes)
+    state = on_servers / max(1, total)
+    carried = on_worker + total * bool(codec)  # by each worker, at most
     per_owned = 1 + state + bool(codec)  # master weights, optimizer state, the published copy
 
     parts = [owned[r] * per_owned + carried * (r < plan.workers) for r in range(plan.nodes)]
     kept, rows = list(parts), [plan.row_bytes(rank) for rank in range(plan.nodes)]
     held = list(rows)
-    for rank, keepers in enumerate(choose_keepers([("", "")] * plan.nodes, mesh.replicas)):
-        for keeper in keepers:
-            kept[keeper] += parts[rank]
-            held[keeper] += rows[rank]
+    for rank, replicas in enumerate(choose_replicas([("", "")] * plan.nodes, mesh.replicas)):
+        for replica in replicas:
+            kept[replica] += parts[rank]
+            held[replica] += rows[rank]
 
     costs = []
     for rank in range(plan.nodes):
@@ -72,9 +71,9 @@ def forecast(plan: Plan, mesh: Mesh, model_bytes: int, optimizer_bytes: int) -> 
             + sum(owned[root] for root, n in below.items() if n or root == rank)  # means
             + parts[rank]
             + 2 * kept[rank]  # the last snapshot, and the next
-            + held[rank]  # its rows of the tables, and its wards'
+            + held[rank]  # its rows of the tables, and its replicas of others'
         )
-        steps = stride(mesh)
+        steps = strategy.sync_every
         most = max(below.values(), default=0)
         costs.append(
             Cost(owned[rank] + rows[rank], most, sent // steps, received // steps, int(memory))

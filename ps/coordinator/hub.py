@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 from ps.coordinator.world import Member
-from ps.node.node import run_node
+from ps.node.process import run_node
 from ps.node.ticket import Seat, Ticket
 
 _GRACE_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended

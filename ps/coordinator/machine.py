@@ -29,7 +29,7 @@ from ps.coordinator.world import (
     Written,
 )
 from ps.errors import ClusterError, Interrupted, revive
-from ps.mesh import server_nodes
+from ps.mesh import topology_of
 from ps.plan.model import Plan
 from ps.plan.placement import make_plan
 
@@ -40,7 +40,7 @@ class Coordinator:
         self._schedule = schedule
         self._mesh = schedule.mesh
         self._world = world
-        self._roster = Roster(world, server_nodes(schedule.mesh))
+        self._roster = Roster(world, topology_of(schedule.mesh).servers)
         self._ledger: Ledger | None = None
         self._chronicle: Chronicle | None = None
         self._plan: Plan | None = None
@@ -113,9 +113,9 @@ class Coordinator:
             self._schedule.pace, self._world.now(), self._schedule.layout.table_bytes
         )
         ledger = self._ledger
-        censuses = self._roster.censuses()
-        check_rows(censuses, self._schedule.validates)
-        recalled = None if ledger.committed else self._world.recall(censuses)
+        row_counts = self._roster.row_counts()
+        check_rows(row_counts, self._schedule.validates)
+        recalled = None if ledger.committed else self._world.recall(row_counts)
         epochs = yield from self._restore(ledger, recalled)
         del recalled  # a whole checkpoint, which the nodes now have
         self._epochs = epochs
@@ -162,7 +162,7 @@ class Coordinator:
         assert progress
         self._plan = plan = self._plan or self._choose_plan(recalled and recalled.plan)
         world.assembled(plan, roster.seats())
-        rows = tuple(census.rows for census in roster.censuses())
+        rows = tuple(counts.rows for counts in roster.row_counts())
         assigned = yield from rounds.ask(
             m.Assigned,
             lambda rank: m.Assign(
@@ -202,7 +202,8 @@ class Coordinator:
     def _choose_plan(self, stored: Plan | None) -> Plan:
         workers = self._roster.seats()[: self._roster.workers]
         on_gpu = all(seat["device"] != "cpu" for seat in workers)
-        plan = make_plan(self._schedule.layout, self._mesh, [w["host"] for w in workers], on_gpu)
+        hosts = [worker["host"] for worker in workers]
+        plan = make_plan(self._schedule.layout, topology_of(self._mesh), hosts, on_gpu)
         return stored if stored and stored.shape == plan.shape else plan
 
     # Setbacks

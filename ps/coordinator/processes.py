@@ -12,9 +12,9 @@ import torch
 from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
 from ps.data.spool import Chunk
-from ps.node.node import run_node
+from ps.node.process import kill_with_children, run_node
 from ps.node.ticket import Seat, Ticket
-from ps.node.watchdog import kill_with_children
+from ps.torch_internals import COMPILER
 
 Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one rank, among so many workers
 
@@ -27,7 +27,7 @@ class ProcessLauncher:
         self._workers = workers
         self._gpu = gpu
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__])
+        self._context.set_forkserver_preload([__name__, COMPILER])
         self._watchers: list[threading.Thread] = []
         self.processes: dict[int, BaseProcess] = {}
 

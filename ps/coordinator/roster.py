@@ -11,7 +11,7 @@ from ps.messages import Hello, Loaded, RowCounts
 class RankState:
     member: Member
     role: str  # "worker" or "server"
-    census: RowCounts | None = None  # of this rank's rows, as first loaded
+    counts: RowCounts | None = None  # of this rank's rows, as first loaded
     hello: Hello | None = None
     device: str = "cpu"
 
@@ -50,7 +50,7 @@ class Roster:
         old = self.places[rank]
         self._world.drop(old.member)
         self.latest_incarnation += 1
-        self.places[rank] = RankState(Member(rank, self.latest_incarnation), old.role, old.census)
+        self.places[rank] = RankState(Member(rank, self.latest_incarnation), old.role, old.counts)
         self._waiting_since = self._world.now()
         self.absent.add(rank)
         self.loading.add(rank)
@@ -68,15 +68,15 @@ class Roster:
     def admit(self, rank: int, loaded: Loaded) -> bool:
         """Notes a node's loaded rows. False if they differ from its predecessor's."""
         place = self.places[rank]
-        if place.census not in (None, loaded.census):
+        if place.counts not in (None, loaded.counts):
             return False
-        place.census, place.device = loaded.census, loaded.device
+        place.counts, place.device = loaded.counts, loaded.device
         self.loading.discard(rank)
         return True
 
     def can_vouch_for(self, rank: int) -> bool:
         """Could we tell if this rank's rows were read again, and came out different?"""
-        return rank >= self.workers or self.workers == 1 or self.places[rank].census is not None
+        return rank >= self.workers or self.workers == 1 or self.places[rank].counts is not None
 
     def overdue(self, timeout: float) -> bool:
         """Has a node been waiting this long for a slot?"""
@@ -84,8 +84,8 @@ class Roster:
             self._waiting_since = self._world.now()
         return bool(self.absent) and self._world.now() - self._waiting_since > timeout
 
-    def censuses(self) -> list[RowCounts]:
-        return [place.census or RowCounts() for place in self.places[: self.workers]]
+    def row_counts(self) -> list[RowCounts]:
+        return [place.counts or RowCounts() for place in self.places[: self.workers]]
 
     def seats(self) -> list[dict[str, str]]:
         return [
@@ -97,16 +97,16 @@ class Roster:
         return [(place.hello.host, place.hello.executor) for place in self.places if place.hello]
 
 
-def check_rows(censuses: list[RowCounts], validates: bool) -> None:
-    skipped = sum(census.skipped for census in censuses)
+def check_rows(row_counts: list[RowCounts], validates: bool) -> None:
+    skipped = sum(counts.skipped for counts in row_counts)
     after = f" once {skipped} invalid rows are skipped" if skipped else ""
-    if not any(census.rows for census in censuses):
+    if not any(counts.rows for counts in row_counts):
         raise DataError(f"the training data has no rows{after}")
-    if validates and not any(census.validation_rows for census in censuses):
+    if validates and not any(counts.validation_rows for counts in row_counts):
         raise DataError(f"the validation data has no rows{after}")
     shapes: dict[str, tuple[int, ...]] = {}
-    for census in censuses:
-        for name, shape in census.shapes.items():
+    for counts in row_counts:
+        for name, shape in counts.shapes.items():
             if shapes.setdefault(name, shape) != shape:
                 raise DataError(
                     f"arrays differ in length: rows give {name} of shape {shapes[name]} and {shape}"

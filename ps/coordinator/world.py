@@ -113,11 +113,11 @@ class World(Protocol):
     def listen_host(self, member: Member) -> str:
         """The address at which the other nodes can reach this one."""
 
-    def recall(self, censuses: Sequence[RowCounts]) -> Recalled:
+    def recall(self, row_counts: Sequence[RowCounts]) -> Recalled:
         """The latest stored state from which workers with these rows can go on; else the start."""
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, censuses: Sequence[RowCounts]
+        self, snapshot: int, progress: Progress, plan: Plan, row_counts: Sequence[RowCounts]
     ) -> None:
         """Store the parts of this snapshot as they come in, then report `Written`."""
 

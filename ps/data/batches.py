@@ -39,6 +39,6 @@ class EpochOrder:
     def rows(self, step: int) -> NDArray[np.int64]:
         return self._order[self._bounds[step] : self._bounds[step + 1]]
 
-    def whole_size(self, step: int) -> int:
+    def batch_rows(self, step: int) -> int:
         """The rows of this step on all workers together."""
         return self._all_rows // self.steps + (step < self._all_rows % self.steps)

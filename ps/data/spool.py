@@ -48,7 +48,7 @@ class Spool:
 class Partition:
     training: Spool
     validation: Spool
-    census: RowCounts
+    counts: RowCounts
 
 
 def spool_partition(chunks: Iterable[Chunk], directory: str | None = None) -> Partition:
@@ -59,14 +59,14 @@ def spool_partition(chunks: Iterable[Chunk], directory: str | None = None) -> Pa
             writers[chunk.validation].append(chunk.columns)
             skipped += chunk.skipped
         training, validation = (writer.finish() for writer in writers)
-    census = RowCounts(
+    counts = RowCounts(
         rows=len(training),
         validation_rows=len(validation),
         skipped=skipped,
         fingerprint=(training.fingerprint + 3 * validation.fingerprint) % 2**64,
         shapes={key: shape for writer in writers for key, shape in writer.shapes().items()},
     )
-    return Partition(training, validation, census)
+    return Partition(training, validation, counts)
 
 
 class _Writer:

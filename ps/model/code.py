@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ps.state.run import CODE
+from ps.torch_internals import forward_hooks
 
 # Bytecode differs between versions of Python, and so is compared only within one.
 _KEY = f"{CODE} under Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -62,8 +63,7 @@ class _Reader:
         for name, value in sorted(vars(layer).items()):
             if name not in _OF_EVERY_MODULE and not name.startswith("_"):
                 yield self._text(value)
-        hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
-        yield from map(self._text, hooks)
+        yield from map(self._text, forward_hooks(layer))
 
     def _text(self, value: Any) -> str:
         if isinstance(value, int | float | str):

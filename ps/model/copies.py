@@ -14,6 +14,7 @@ from ps.errors import MeshError, SettingsError
 from ps.tables.layers import large_tables
 from ps.tables.remote import Remote
 from ps.tensors.seeding import seeded
+from ps.torch_internals import forward_hooks, gradient_hook_count
 
 log = logging.getLogger("psmesh")
 
@@ -22,7 +23,7 @@ def build_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Mod
     """A copy of `model` on the CPU, or what the function makes from `seed`."""
     original = model
     if callable(model) and not isinstance(model, nn.Module):
-        with seeded(checks.whole("seed", seed, 0)):
+        with seeded(checks.integer("seed", seed, 0)):
             try:
                 original = model()
             except MeshError:
@@ -50,14 +51,14 @@ def _check(model: nn.Module) -> None:
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
         raise SettingsError("a TorchScript module cannot be sent to executors: pass the plain one")
     for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if gradient_hook_count(parameter):
             raise SettingsError(
                 f"{name} has a gradient hook, which torch drops from every copy: register it in "
                 "the model's first `forward`"
             )
     own = {id(each) for each in (*model.modules(), *model.parameters())}
     for name, layer in model.named_modules():
-        hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+        hooks = forward_hooks(layer)
         for found in map(inspect.getclosurevars, filter(inspect.isfunction, hooks)):
             if not own.isdisjoint(map(id, [*found.nonlocals.values(), *found.globals.values()])):
                 log.warning(

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ps.errors import SettingsError
 from ps.model.digests import digest_attributes, digest_tensors
 from ps.model.untrained import name_of, read_untrained
+from ps.torch_internals import BatchNorm
 
 
 def listed(names: Iterable[str]) -> str:
@@ -20,7 +20,7 @@ def of_batch_norm(model: nn.Module, workers: int, in_passes: bool) -> Iterator[s
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
+        if isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None)
     }
     shared = [name for name, layer in layers.items() if isinstance(layer, nn.SyncBatchNorm)]
     if shared and workers > 1:
@@ -40,7 +40,7 @@ def of_merge(
     model: nn.Module, changed: Iterable[str], differing: Collection[str], in_passes: bool
 ) -> Iterator[str]:
     """Of the state that forward passes have written, by key. BatchNorm has had its own notice."""
-    norms = {name for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
+    norms = {name for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
     keys = [key for key in changed if name_of(key).rpartition(".")[0] not in norms]
     if apart := [name_of(key) for key in keys if key in differing]:
         yield (

@@ -15,6 +15,7 @@ from ps.errors import SettingsError
 from ps.model.digests import digest_tensors, is_readable
 from ps.state.packing import pack, unpack
 from ps.tensors.convert import raw
+from ps.torch_internals import is_persistent, own_tensor_names
 
 Entries = Mapping[str, Tensor | None]  # None stands for one that has been removed
 
@@ -31,7 +32,7 @@ def read_untrained(model: nn.Module, trained: Collection[str] = ()) -> dict[str,
     found = {f"{n}{PARAMETER}": p.detach() for n, p in model.named_parameters() if n not in trained}
     for path, layer in model.named_modules():
         for name, buffer in layer.named_buffers(path, recurse=False, remove_duplicate=False):
-            transient = name.rpartition(".")[2] in layer._non_persistent_buffers_set
+            transient = not is_persistent(layer, name.rpartition(".")[2])
             found[name + TRANSIENT * transient] = buffer.detach()
         if type(layer).get_extra_state is not nn.Module.get_extra_state:
             with suppress(SettingsError):  # if it changes, the check of attributes says so
@@ -57,7 +58,7 @@ def write_untrained(model: nn.Module, entries: Entries, device: torch.device) ->
             old.data.copy_(value)
         elif not key.endswith(PARAMETER):  # the model makes or grows it as it runs
             vars(layer).pop(name, None)
-            transient = key.endswith(TRANSIENT) or name in layer._non_persistent_buffers_set
+            transient = key.endswith(TRANSIENT) or not is_persistent(layer, name)
             layer.register_buffer(name, value.to(device, copy=True), persistent=not transient)
         else:
             setattr(layer, name, nn.Parameter(value.to(device, copy=True), requires_grad=False))
@@ -66,11 +67,6 @@ def write_untrained(model: nn.Module, entries: Entries, device: torch.device) ->
 def _can_hold(old: Tensor, value: Tensor) -> bool:
     expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
     return (old.shape, old.dtype) == (value.shape, value.dtype) and not expanded
-
-
-def _slots(layer: nn.Module) -> set[str]:
-    """The names of its buffers and parameters, also of those that are None."""
-    return {*layer._buffers, *layer._parameters}
 
 
 class Untrained:
@@ -87,7 +83,7 @@ class Untrained:
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         first = self._read()
         self._first = digest_tensors(first)
-        self._first_slots = {layer: _slots(layer) for layer in model.modules()}
+        self._first_names = {layer: own_tensor_names(layer) for layer in model.modules()}
         torch.save(first, self._file)
 
     def close(self) -> None:
@@ -106,8 +102,8 @@ class Untrained:
             first = torch.load(self._file, "cpu")
             changed = {**{key: first.get(key) for key in undone}, **changed}
         write_untrained(self._model, changed, device)
-        for layer, first_slots in self._first_slots.items() if undone else ():
-            for name in _slots(layer) - first_slots:
+        for layer, first_names in self._first_names.items() if undone else ():
+            for name in own_tensor_names(layer) - first_names:
                 if getattr(layer, name) is None:  # the model is to make it anew
                     delattr(layer, name)
         of_loss = {k.removeprefix(_OF_LOSS): v for k, v in changed.items() if _OF_LOSS in k}

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import torch
 
 from ps.errors import TrainingError
-from ps.spec import TrainSpec
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,14 +22,14 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def explain_shortage(spec: TrainSpec) -> Iterator[None]:
+def explain_shortage(micro_batch_size: int | None) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         on_cpu = "can't allocate memory" in str(error)
         if not on_cpu and not isinstance(error, torch.OutOfMemoryError):
             raise
-        size = spec.micro_batch_size
+        size = micro_batch_size
         fix = f"lower micro_batch_size from {size}" if size else "set micro_batch_size"
         raise TrainingError(
             f"{str(error).strip().splitlines()[0]}\nOut of memory: {fix}, which limits the rows "

@@ -7,12 +7,10 @@ from typing import Any
 
 from torch import Tensor, empty, nn, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ps.errors import MeshError, SettingsError
 from ps.model.digests import AttributeReader
 from ps.model.notices import listed
-from ps.optim import eager
 from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
 from ps.state.parts import OptimizerState, ParamGroups
@@ -20,6 +18,7 @@ from ps.tables.layers import find_tables, is_large
 from ps.tables.remote import Remote
 from ps.tables.rules import RowOptimizer
 from ps.tensors.convert import dtype_name
+from ps.torch_internals import SCHEDULER_FLAG, has_step_hooks, skip_capture_check, step_unwrapped
 
 _ELEMENT_WISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
@@ -40,8 +39,8 @@ class Optimizers:
         self,
         model: nn.Module,
         optimizer: Callable[[nn.Module], Any],
-        scheduler: Callable[[Any, int], Any] | None,
-        total_steps: int,
+        scheduler: Callable[[Any, int], Any] | None = None,
+        total_steps: int = 1,
     ) -> None:
         self._model = model
         self._on_device = empty((), device=next((p.device for p in model.parameters()), None))
@@ -50,7 +49,7 @@ class Optimizers:
         names = {parameter: name for name, parameter in model.named_parameters()}
         for each in self._all:
             _check(each, names)
-            eager.skip_capture_check(each)
+            skip_capture_check(each)
         self._groups = [
             (group, {names[p] for p in group["params"] if _is_dense(p)})
             for each in self._all
@@ -94,7 +93,7 @@ class Optimizers:
 
     def layout(self) -> Layout:
         trained = set().union(*(names for _, names in self._groups))
-        whole = {
+        indivisible = {
             parameter
             for each in self._all
             if type(each) not in _ELEMENT_WISE
@@ -102,13 +101,7 @@ class Optimizers:
             for parameter in group["params"]
         }
         parameters = tuple(
-            Parameter(
-                name=name,
-                shape=tuple(p.shape),
-                dtype=dtype_name(p),
-                itemsize=p.element_size(),
-                divisible=p not in whole and p.numel() > 1,
-            )
+            describe_parameter(name, p, divisible=p not in indivisible and p.numel() > 1)
             for name, p in self._model.named_parameters()
             if name in trained
         )
@@ -162,7 +155,7 @@ class Optimizers:
             group["params"] = [tensor for name, tensor in tensors if name in names]
         for each in self._all:
             if _is_known(each):
-                eager.step(each)
+                step_unwrapped(each)
             else:
                 each.step()
 
@@ -255,25 +248,26 @@ class Optimizers:
             loose = {f"state[{k!r}]": v for k, v in each.state.items() if not isinstance(k, Tensor)}
             for name, value in (vars(each) | loose).items():
                 found[f"{type(each).__name__}.{name}"] = reader.digest(value)
-            found.pop(f"{type(each).__name__}._opt_called", None)  # a scheduler's note
+            found.pop(f"{type(each).__name__}.{SCHEDULER_FLAG}", None)
         return found
 
     def _plateaus(self) -> Iterator[ReduceLROnPlateau]:
         return (each for each in self._schedulers if isinstance(each, ReduceLROnPlateau))
 
 
+def describe_parameter(name: str, tensor: Tensor, divisible: bool) -> Parameter:
+    return Parameter(name, tuple(tensor.shape), dtype_name(tensor), tensor.itemsize, divisible)
+
+
 def _is_known(optimizer: optim.Optimizer) -> bool:
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    everyones = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-    return type(optimizer) in _KNOWN and not any(hooks + everyones)
+    return type(optimizer) in _KNOWN and not has_step_hooks(optimizer)
 
 
 def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         raise SettingsError(f"{setting} must be a function, such as `{example}`")
     try:
-        with eager.building():
-            return function(*arguments)
+        return function(*arguments)
     except MeshError:
         raise
     except Exception as error:

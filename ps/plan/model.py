@@ -133,6 +133,10 @@ class Plan(Struct, frozen=True, dict=True):
     def parent(self, owner: int, rank: int) -> int:
         return self.trees[owner].parents[rank] if owner in self.trees else owner
 
+    def forwards_to(self, owner: int, rank: int) -> int | None:
+        """The parent of a leaf of the owner's tree. None for a node that sums pushes itself."""
+        return None if owner == rank or self.children(owner, rank) else self.parent(owner, rank)
+
     def children(self, owner: int, rank: int) -> Sequence[int]:
         if owner in self.trees:
             return self.trees[owner].children.get(rank, ())

@@ -1,10 +1,10 @@
-"""Cutting the parameters into shards, and choosing who keeps whose snapshot."""
+"""Cuts the parameters into shards, and chooses who keeps whose snapshot."""
 
 import heapq
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from ps.mesh import Mesh, resolved, server_nodes
 from ps.plan.model import Layout, Piece, Plan, Shard
 from ps.plan.trees import make_trees
 
@@ -19,29 +19,38 @@ _PIPELINE, _LEAST_SHARD_BYTES = 24, 64 << 10
 _ALIGNMENT = 16  # elements: one vector register
 
 
-def make_plan(layout: Layout, mesh: Mesh, hosts: Sequence[str], on_gpu: bool = False) -> Plan:
+class Topology(NamedTuple):
+    name: str = "sharded"
+    servers: int = 0  # nodes with no worker. Their ranks follow the workers'.
+    fanout: int | None = None  # of a tree
+
+
+def make_plan(
+    layout: Layout, topology: Topology, hosts: Sequence[str], on_gpu: bool = False
+) -> Plan:
     """`hosts` gives each worker's host. `on_gpu` says that the workers compute on GPUs."""
-    workers, servers = len(hosts), server_nodes(mesh)
+    workers, servers = len(hosts), topology.servers
     trees = {}
-    if fanout := resolved(mesh, "fanout"):
-        trees = make_trees(hosts, fanout, layout.single_owner)
+    if topology.fanout:
+        trees = make_trees(hosts, topology.fanout, layout.single_owner)
         shares = dict.fromkeys(trees, 1 / len(trees))
-    elif layout.single_owner or mesh.topology == "star":
+    elif layout.single_owner or topology.name == "star":
         shares = {workers if servers else 0: 1.0}
     else:
         shares = even_shares(workers, servers)
     size = GPU_SHARD_BYTES if workers + servers > 1 else _LONE_SHARD_BYTES
     shards = cut_shards(layout, shares, size if on_gpu else SHARD_BYTES, servers > 0)
     # Tables take memory, so extra servers relieve the workers of them as far as they can.
-    first = workers if mesh.topology == "star" or servers >= workers else 0
+    first = workers if topology.name == "star" or servers >= workers else 0
     table_owners = tuple(range(first, workers + servers)) if layout.tables else ()
-    return Plan(layout, workers, shards, servers, trees, _shape_of(mesh, on_gpu), table_owners)
+    return Plan(layout, workers, shards, servers, trees, _shape_of(topology, on_gpu), table_owners)
 
 
-def _shape_of(mesh: Mesh, on_gpu: bool) -> str:
+def _shape_of(topology: Topology, on_gpu: bool) -> str:
     """A stored plan is used again only under the same settings, on the same kind of device."""
-    size = resolved(mesh, "fanout") or mesh.servers
-    return (f"{mesh.topology} {size}" if size else mesh.topology) + " on GPUs" * on_gpu
+    name, servers, fanout = topology
+    size = fanout or (name == "sharded" and servers)
+    return (f"{name} {size}" if size else name) + " on GPUs" * on_gpu
 
 
 def even_shares(n: int, k: int) -> dict[int, float]:
@@ -52,8 +61,8 @@ def even_shares(n: int, k: int) -> dict[int, float]:
     servers = range(n, n + k)
     if k >= n:
         return dict.fromkeys(servers, 1 / k)
-    whole = n * n + k * n - 2 * k
-    return dict.fromkeys(range(n), (n - k) / whole) | dict.fromkeys(servers, 2 * (n - 1) / whole)
+    total = n * n + k * n - 2 * k
+    return dict.fromkeys(range(n), (n - k) / total) | dict.fromkeys(servers, 2 * (n - 1) / total)
 
 
 def cut_shards(
@@ -106,7 +115,7 @@ def _take(layout: Layout, rest: list[Piece], wanted: float) -> tuple[tuple[Piece
     return tuple(pieces), taken
 
 
-def choose_keepers(places: Sequence[tuple[str, str]], replicas: int) -> list[tuple[int, ...]]:
+def choose_replicas(places: Sequence[tuple[str, str]], replicas: int) -> list[tuple[int, ...]]:
     """For each node, given as (host, executor), the other nodes that keep its snapshot.
 
     Nodes stand in a ring with neighbours side by side, and each looks across the ring in equal
@@ -116,8 +125,8 @@ def choose_keepers(places: Sequence[tuple[str, str]], replicas: int) -> list[tup
     ring = sorted(range(len(places)), key=lambda rank: places[rank])
     copies = min(replicas, len(ring))
     strides = [copy * len(ring) // copies for copy in range(1, copies)]
-    keepers = {
+    chosen = {
         rank: tuple(ring[(i + stride) % len(ring)] for stride in strides)
         for i, rank in enumerate(ring)
     }
-    return [keepers[rank] for rank in range(len(ring))]
+    return [chosen[rank] for rank in range(len(ring))]

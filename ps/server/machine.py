@@ -2,7 +2,7 @@
 
 For each shard and step:
 
-1. Each node of the shard's tree collects a push from every child, and one from its own worker.
+1. Each inner node of the shard's tree collects a push from every child, and from its own worker.
 2. It averages them in order of rank, whatever order they came in, so the bits are repeatable.
    Any node but the owner pushes that mean on to its parent. If one overflowed, there is no mean.
 3. With clipping, owners swap the norms of all their shards before any of them is applied.
@@ -24,8 +24,8 @@ T = TypeVar("T")  # a shard's worth of numbers
 
 
 @dataclass(slots=True)
-class Gradient(Generic[T]):
-    """The mean over rows that weigh `weight`. `values` is None if there were none."""
+class Mean(Generic[T]):
+    """A mean gradient over rows that weigh `weight`. `values` is None if there were none."""
 
     values: T | None
     weight: float
@@ -34,21 +34,23 @@ class Gradient(Generic[T]):
 
 
 class Send(NamedTuple, Generic[T]):
-    """`to` may include the sender itself, which then takes the weights for its own use."""
+    """A message for other nodes. The sender also keeps any weights for its own worker."""
 
     to: Sequence[int]
     message: Push | Norm | Publish
     values: T | None = None
-    computed: bool = False  # by this server, which is not just passing them on
+    computed: bool = False  # these are its own weights, which it is not just passing on
 
 
 class Arithmetic(Protocol[T]):
+    """The work on the numbers, which a server orders but never looks at."""
+
     def average(self, shard: int, parts: Sequence[tuple[T, float]]) -> T: ...
 
     def squared_norm(self, means: Sequence[T]) -> float: ...
 
-    def update(self, step: int, gradients: Mapping[int, Gradient[T]], scale: float) -> None:
-        """Apply `gradients`, the latest results of `average`, after `step` earlier updates."""
+    def update(self, step: int, means: Mapping[int, Mean[T]], scale: float) -> None:
+        """Applies `means`, the latest results of `average`, after `step` earlier updates."""
 
     def weights(self, shard: int, ahead: float | None = None) -> T | None:
         """As they are or, given `ahead`, for gradients that will be so many updates old."""
@@ -62,17 +64,17 @@ class Server(Generic[T]):
         self._plan = plan
         self._rank = rank
         self._clip_norm = clip_norm
-        self._arithmetic = arithmetic
-        self._versions = {shard: step for shard, owner in enumerate(plan.owners) if owner == rank}
-        self._pushes: defaultdict[int, dict[int, Gradient[T]]] = defaultdict(dict)
-        self._averaged: dict[int, Gradient[T]] = {}
+        self.arithmetic = arithmetic
+        self.versions = {shard: step for shard, owner in enumerate(plan.owners) if owner == rank}
+        self._pushes: defaultdict[int, dict[int, Mean[T]]] = defaultdict(dict)
+        self._averaged: dict[int, Mean[T]] = {}
         self._norms: defaultdict[int, dict[int, float]] = defaultdict(dict)
         self._owners = sorted(set(plan.owners)) if clip_norm else []
         self._audiences: dict[int, list[int]] = {}  # by owner
         self._together = clip_norm is not None or plan.layout.single_owner
 
-    def share(self) -> list[Send[T]]:
-        return [self._publish(shard, whole=True) for shard in self._versions]
+    def publish_all(self) -> list[Send[T]]:
+        return [self.publish(shard, exact=True) for shard in self.versions]
 
     def receive(
         self, sender: int, message: Push | Norm | Publish, values: T | None
@@ -80,56 +82,52 @@ class Server(Generic[T]):
         """`sender` is the node's own rank for its own worker's pushes."""
         match message:
             case Push():
-                return self._on_push(sender, message, values)
+                return self.on_push(sender, message, values)
             case Norm():
                 return self._on_norm(sender, message)
             case Publish():
-                return [Send(self._audience(message.shard), message, values)]
+                return [Send(self.audience(message.shard), message, values)]
 
-    def _audience(self, shard: int) -> list[int]:
-        """This node's children in the shard's tree, and then itself."""
+    def audience(self, shard: int) -> list[int]:
+        """This node's children in the shard's tree."""
         owner = self._plan.owners[shard]
         if owner not in self._audiences:
-            self._audiences[owner] = [*self._plan.children(owner, self._rank), self._rank]
+            self._audiences[owner] = list(self._plan.children(owner, self._rank))
         return self._audiences[owner]
 
-    def _on_push(self, sender: int, push: Push, values: T | None) -> list[Send[T]]:
+    def on_push(self, sender: int, push: Push, values: T | None) -> list[Send[T]]:
         shard, owner = push.shard, self._plan.owners[push.shard]
-        sources = len(self._audience(shard)) - (self._rank >= self._plan.workers)
-        if sources == 1 and owner != self._rank:
-            return [Send([self._plan.parent(owner, self._rank)], push, values)]
+        sources = len(self.audience(shard)) + (self._rank < self._plan.workers)
         pushes = self._pushes[shard]
         assert sender not in pushes
-        pushes[sender] = Gradient(values, push.weight, frozenset(push.unused), push.overflow)
+        pushes[sender] = Mean(values, push.weight, frozenset(push.unused), push.overflow)
         if len(pushes) < sources:
             return []
         del self._pushes[shard]
-        mean = self._average(shard, [pushes[rank] for rank in sorted(pushes)])
+        mean = self.average(shard, [pushes[rank] for rank in sorted(pushes)])
         if owner != self._rank:
             unused = tuple(sorted(mean.unused))
             onward = replace(push, weight=mean.weight, unused=unused, overflow=mean.overflow)
-            return [
-                Send([self._plan.parent(owner, self._rank)], onward, mean.values, computed=True)
-            ]
+            return [Send([self._plan.parent(owner, self._rank)], onward, mean.values)]
         self._averaged[shard] = mean
-        if self._together and len(self._averaged) < len(self._versions):
+        if self._together and len(self._averaged) < len(self.versions):
             return []
         if self._clip_norm is None:
-            return self._update(push.step, 1.0, push.whole)
+            return self._update(push.step, 1.0, push.exact)
         return self._measure(push.step)
 
-    def _average(self, shard: int, gradients: list[Gradient[T]]) -> Gradient[T]:
+    def average(self, shard: int, gradients: list[Mean[T]]) -> Mean[T]:
         parts = [(g.values, g.weight) for g in gradients if g.values is not None]
         overflow = any(g.overflow for g in gradients)
         if overflow or not parts:
-            return Gradient(None, 0.0, frozenset(), overflow)
+            return Mean(None, 0.0, frozenset(), overflow)
         unused = frozenset.intersection(*(g.unused for g in gradients if g.values is not None))
         weight = sum(weight for _, weight in parts)
-        return Gradient(self._arithmetic.average(shard, parts), weight, unused)
+        return Mean(self.arithmetic.average(shard, parts), weight, unused)
 
     def _measure(self, step: int) -> list[Send[T]]:
         means = [g.values for g in self._averaged.values() if g.values is not None]
-        norm = Norm(step, self._arithmetic.squared_norm(means))
+        norm = Norm(step, self.arithmetic.squared_norm(means))
         others = [owner for owner in self._owners if owner != self._rank]
         return [Send(others, norm), *self._on_norm(self._rank, norm)]
 
@@ -143,13 +141,13 @@ class Server(Generic[T]):
         scale = min(self._clip_norm / (total + 1e-6), 1.0)  # as in torch's clip_grad_norm_
         return self._update(norm.step, scale)
 
-    def _update(self, step: int, scale: float, whole: bool = False) -> list[Send[T]]:
+    def _update(self, step: int, scale: float, exact: bool = False) -> list[Send[T]]:
         gradients, self._averaged = dict(sorted(self._averaged.items())), {}
-        self._arithmetic.update(step, gradients, scale)
-        self._versions.update(dict.fromkeys(gradients, step + 1))
-        return [self._publish(shard, whole, mean.overflow) for shard, mean in gradients.items()]
+        self.arithmetic.update(step, gradients, scale)
+        self.versions.update(dict.fromkeys(gradients, step + 1))
+        return [self.publish(shard, exact, mean.overflow) for shard, mean in gradients.items()]
 
-    def _publish(self, shard: int, whole: bool = False, skipped: bool = False) -> Send[T]:
-        version = self._versions[shard]
-        message = Publish(shard, version, clock=version, whole=whole, skipped=skipped)
-        return Send(self._audience(shard), message, self._arithmetic.weights(shard), computed=True)
+    def publish(self, shard: int, exact: bool = False, skipped: bool = False) -> Send[T]:
+        version = self.versions[shard]
+        message = Publish(shard, version, clock=version, exact=exact, skipped=skipped)
+        return Send(self.audience(shard), message, self.arithmetic.weights(shard), computed=True)

@@ -1,99 +1,57 @@
 """A server's tensors: the master weights of its shards, and the arithmetic on them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ps.codecs.feedback import NoFeedback
 from ps.errors import weights_not_finite
-from ps.model.copies import skeleton
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Plan
-from ps.server.machine import Gradient
-from ps.spec import TrainSpec
-from ps.state.parts import Part, Slice, cut
+from ps.server.machine import Mean
+from ps.state.parts import Part, ServerState, Slice, cut
+from ps.tables.rules import RowOptimizer
 from ps.tensors.convert import dtype_of, is_finite, to_device
 from ps.tensors.seeding import seeded
 
 
-class Shards:
-    """Each shard is one flat tensor. The optimizer sees its pieces, which are views of it."""
+@dataclass(frozen=True)
+class ServerContext:
+    """What a node's `Shards` are built from."""
 
-    def __init__(
-        self,
-        spec: TrainSpec,
-        plan: Plan,
-        rank: int,
-        device: torch.device,
-        total_steps: int,
-        part: Part,
-        streams: NoFeedback,
-    ) -> None:
-        self._streams = streams
-        self._plan = plan
-        self._device = device
-        self._seed = spec.seed
-        self._masters: dict[int, Tensor] = {}
-        self._means: dict[int, Tensor] = {}
-        self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
-        model = skeleton(spec.model).to(device)
-        self.optimizers = self._make_optimizers(spec, model, total_steps)
-        self.optimizers.fuse()
-        self.optimizers.put_groups(part["groups"])
-        self._load(model, rank, part)
+    plan: Plan
+    rank: int
+    device: torch.device
+    model: nn.Module  # a skeleton of its own, whose parameters it may point at other memory
+    make_optimizers: Callable[[nn.Module], Optimizers]
+    feedback: NoFeedback
+    seed: int
+    part: Part  # the state to start from
 
-    def _make_optimizers(self, spec: TrainSpec, model: nn.Module, total_steps: int) -> Optimizers:
-        return Optimizers(model, spec.optimizer, spec.scheduler, total_steps)
 
-    def _load(self, model: nn.Module, rank: int, part: Part) -> None:
-        layout = self._plan.layout.parameters
-        originals = [model.get_parameter(parameter.name) for parameter in layout]
-        fresh = [self.optimizers.take_slots(original) for original in originals]
-        stored = {(piece["name"], piece["start"]): piece for piece in part["slices"]}
-        for index, shard in self._plan.owned(rank):
-            sizes = [piece.size for piece in shard.pieces]
-            self._masters[index] = master = self._empty(index)
-            self._pieces[index] = []
-            for piece, weights in zip(shard.pieces, master.split(sizes), strict=True):
-                parameter = layout[piece.parameter]
-                saved = stored[parameter.name, piece.start]
-                weights.copy_(saved["weights"].reshape(-1))
-                whole = piece.size == parameter.size
-                # An optimizer of the user's own may hold on to the parameter objects.
-                tensor = originals[piece.parameter] if whole else nn.Parameter()
-                tensor.data = weights.view(parameter.shape) if whole else weights
-                slots = saved["slots"] or [
-                    {key: cut(value, piece, parameter) for key, value in slot.items()}
-                    for slot in fresh[piece.parameter]
-                ]
-                self.optimizers.put_slots(parameter.name, tensor, slots)
-                self._pieces[index].append((parameter.name, tensor))
+class Shards(ABC):
+    """The shards that one node owns: the server machine's `Arithmetic`, and its state."""
 
-    def slices(self, step: int) -> list[Slice]:
-        """The state as it is after `step`. No snapshot may hold weights that are not finite."""
-        slices = []
-        for index, pieces in self._pieces.items():
-            finite = is_finite(self._masters[index])
-            for piece, (name, tensor) in zip(self._plan.shards[index].pieces, pieces, strict=True):
-                if not finite and not is_finite(tensor.detach()):
-                    raise weights_not_finite(name, step)
-                slots = self.optimizers.slots(tensor)
-                slices.append(Slice(name=name, start=piece.start, weights=tensor, slots=slots))
-        return slices
+    @abstractmethod
+    def average(self, shard: int, parts: Sequence[tuple[Any, float]]) -> Any: ...
 
-    # The arithmetic that the server's machine asks for
+    @abstractmethod
+    def update(self, step: int, means: Mapping[int, Mean[Any]], scale: float) -> None: ...
 
-    def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
-        if len(parts) == 1 and parts[0][0].dtype != torch.uint8:  # no packet, and nothing to add
-            return to_device(parts[0][0], self._device)
-        if shard not in self._means:
-            self._means[shard] = self._empty(shard)
-        return self._streams.average(parts, self._means[shard])
+    @abstractmethod
+    def weights(self, shard: int, ahead: float | None = None) -> Any: ...
 
-    def squared_norm(self, means: Sequence[Tensor]) -> float:
+    @abstractmethod
+    def state(self, step: int) -> ServerState:
+        """As it is after `step`. Raises if weights are not finite, so no snapshot holds such."""
+
+    def squared_norm(self, means: Sequence[Any]) -> float:
         """With one wait for the device. There, float64 would cost a copy of each mean."""
 
         def norm(mean: Tensor) -> Tensor:
@@ -103,9 +61,87 @@ class Shards:
         norms = torch.stack([norm(mean) for mean in means]).tolist() if means else []
         return math.fsum(each**2 for each in norms)
 
-    def update(self, step: int, gradients: Mapping[int, Gradient[Tensor]], scale: float) -> None:
+    def observe(self, score: float) -> None:  # noqa: B027
+        """Hears an epoch's score, for a plateau scheduler."""
+
+    def notices(self) -> Iterable[str]:
+        return ()
+
+    def row_optimizers(self) -> Mapping[str, RowOptimizer]:
+        """By table. They follow the schedulers that `update` moves on."""
+        return {}
+
+
+class DenseShards(Shards):
+    """Each shard is one flat tensor. The optimizer sees its pieces, which are views of it."""
+
+    def __init__(self, context: ServerContext) -> None:
+        self._feedback = context.feedback
+        self._plan = context.plan
+        self._device = context.device
+        self._seed = context.seed
+        self.masters: dict[int, Tensor] = {}
+        self._means: dict[int, Tensor] = {}
+        self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
+        self.optimizers = context.make_optimizers(context.model)
+        self.optimizers.fuse()
+        self.optimizers.put_groups(context.part["groups"])
+        self._load(context.model, context.rank, context.part)
+
+    def _load(self, model: nn.Module, rank: int, part: Part) -> None:
+        layout = self._plan.layout.parameters
+        originals = [model.get_parameter(parameter.name) for parameter in layout]
+        fresh = [self.optimizers.take_slots(original) for original in originals]
+        stored = {(piece["name"], piece["start"]): piece for piece in part["slices"]}
+        for index, shard in self._plan.owned(rank):
+            sizes = [piece.size for piece in shard.pieces]
+            self.masters[index] = master = self._empty(index)
+            self._pieces[index] = []
+            for piece, weights in zip(shard.pieces, master.split(sizes), strict=True):
+                parameter = layout[piece.parameter]
+                saved = stored[parameter.name, piece.start]
+                weights.copy_(saved["weights"].reshape(-1))
+                uncut = piece.size == parameter.size
+                # An optimizer of the user's own may hold on to the parameter objects.
+                tensor = originals[piece.parameter] if uncut else nn.Parameter()
+                tensor.data = weights.view(parameter.shape) if uncut else weights
+                slots = saved["slots"] or [
+                    {key: cut(value, piece, parameter) for key, value in slot.items()}
+                    for slot in fresh[piece.parameter]
+                ]
+                self.optimizers.put_slots(parameter.name, tensor, slots)
+                self._pieces[index].append((parameter.name, tensor))
+
+    def state(self, step: int) -> ServerState:
+        slices = []
+        for index, pieces in self._pieces.items():
+            finite = is_finite(self.masters[index])
+            for piece, (name, tensor) in zip(self._plan.shards[index].pieces, pieces, strict=True):
+                if not finite and not is_finite(tensor.detach()):
+                    raise weights_not_finite(name, step)
+                slots = self.optimizers.slots(tensor)
+                slices.append(Slice(name=name, start=piece.start, weights=tensor, slots=slots))
+        return ServerState(slices=slices, groups=self.optimizers.groups())
+
+    def observe(self, score: float) -> None:
+        self.optimizers.observe(score)
+
+    def notices(self) -> Iterable[str]:
+        return self.optimizers.notices()
+
+    def row_optimizers(self) -> Mapping[str, RowOptimizer]:
+        return self.optimizers.tables
+
+    def average(self, shard: int, parts: Sequence[tuple[Tensor, float]]) -> Tensor:
+        if len(parts) == 1 and parts[0][0].dtype != torch.uint8:  # no packet, and nothing to add
+            return to_device(parts[0][0], self._device)
+        if shard not in self._means:
+            self._means[shard] = self._empty(shard)
+        return self._feedback.average(parts, self._means[shard])
+
+    def update(self, step: int, means: Mapping[int, Mean[Tensor]], scale: float) -> None:
         tensors = []
-        for shard, gradient in gradients.items():
+        for shard, gradient in means.items():
             if gradient.values is None:
                 continue
             if scale != 1:
@@ -124,7 +160,7 @@ class Shards:
             tensor.grad = None
 
     def weights(self, shard: int, ahead: float | None = None) -> Tensor:
-        return self._masters[shard]
+        return self.masters[shard]
 
     def _empty(self, shard: int) -> Tensor:
         dtype = dtype_of(self._plan.dtype(shard))

@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ps.data.feed import Batch
 
@@ -25,17 +24,3 @@ class Solver(ABC):
     def identity(self) -> dict[str, str]:
         """What a resumed run must have in common with the stored one."""
         return {"solver": type(self).__name__}
-
-
-class Update(torch.optim.Optimizer):
-    """A solver's rule as an optimizer, whose state is stored and restored like any other's."""
-
-    def __init__(self, solver: Solver, model: nn.Module) -> None:
-        super().__init__(model.parameters(), {})
-        self._solver = solver
-        self._model = model
-
-    @torch.no_grad()
-    def apply(self, sums: Tensor) -> None:
-        memory = self.state[next(self._model.parameters())]
-        self._solver.update(self._model, sums, memory)

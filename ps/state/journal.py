@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from ps.errors import StorageError
-from ps.mesh import Mesh, choices
 from ps.plan.model import Plan
 from ps.state.storage import Folder
 
@@ -69,9 +68,9 @@ class Journal:
         self._file = OptionalFile(folder, FILE)
         self._entries = Entries(notices=Entries.read(folder).notices)
 
-    def describe(self, mesh: Mesh, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
+    def describe(self, mesh: dict[str, Any], plan: Plan, seats: Sequence[dict[str, str]]) -> None:
         entries = self._entries
-        entries.mesh = {"workers": plan.workers, **choices(mesh)}
+        entries.mesh = {"workers": plan.workers, **mesh}
         entries.trees = {root: tree.parents for root, tree in plan.trees.items()}
         entries.nodes = [
             Node(**seat, bytes_owned=plan.row_bytes(i)) for i, seat in enumerate(seats)

@@ -24,12 +24,15 @@ class Slice(TypedDict):
     slots: OptimizerState
 
 
-class Part(TypedDict):
+class ServerState(TypedDict):
     slices: list[Slice]
     groups: ParamGroups
+    tables: NotRequired[list[int]]  # each table's optimizer step count; rows are stored apart
+
+
+class Part(ServerState):
     worker: dict[str, Any]  # what the node's worker carries from step to step
     streams: dict[str, Any]  # error feedback, by shard; valid only under the same plan
-    tables: NotRequired[list[int]]  # each table's optimizer step count; rows are stored apart
 
 
 @dataclass

@@ -37,7 +37,7 @@ class EarlyStopping:
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
-        checks.whole("patience", self.patience, 0)
+        checks.integer("patience", self.patience, 0)
         if self.mode is not None:
             checks.one_of("mode", self.mode, ("min", "max"))
         if self.min_delta != 0:

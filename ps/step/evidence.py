@@ -119,8 +119,8 @@ def _ending(scores: Tensor, activations: Sequence[Call]) -> tuple[str | None, in
             return "Sigmoid", None
     for axis in (1, -1) if scores.dim() > 1 else ():
         for name, chances in (("Softmax", first), ("LogSoftmax", first.exp())):
-            whole = ((chances.sum(axis) - 1).abs() < tolerance).all()
-            if first.shape[axis] > 1 and chances.min() >= 0 and whole:
+            sums_to_one = ((chances.sum(axis) - 1).abs() < tolerance).all()
+            if first.shape[axis] > 1 and chances.min() >= 0 and sums_to_one:
                 return name, axis
     return None, None
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ps.data.feed import Batch, map_tensors
+from ps.torch_internals import BatchNorm
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -58,13 +58,6 @@ class Forward:
 
 
 @contextmanager
-def outside_forward() -> Iterator[None]:
-    """For a wait in mid-pass: the server works on this thread, and must not feel its autocast."""
-    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
-        yield
-
-
-@contextmanager
 def _spare_batch_norm(model: nn.Module) -> Iterator[None]:
     """One value a channel has no variance, so such a layer uses its running statistics."""
 
@@ -73,7 +66,7 @@ def _spare_batch_norm(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(layer, _BatchNorm) and layer.training:
+            if isinstance(layer, BatchNorm) and layer.training:
                 stack.callback(layer.train)
                 stack.enter_context(layer.register_forward_pre_hook(choose))
         yield

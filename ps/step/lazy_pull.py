@@ -1,17 +1,15 @@
-"""Letting a forward pass begin before all of its weights have come."""
+"""Lets a forward pass begin before all of its weights have come."""
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ps.errors import SettingsError
-from ps.step.forward import outside_forward
+from ps.torch_internals import has_run_compiled_code, outside_forward
 
 T = TypeVar("T")
 
@@ -109,10 +107,7 @@ class LazyPull(TorchFunctionMode):
 
     def _can_watch(self) -> bool:
         """Compiled code is hidden. And attention in `eval()` takes another kernel when watched."""
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        compiled = dynamo and dynamo.counters.get("frames")
-        scripted = torch._C._last_executed_optimized_graph()
-        return not compiled and not scripted and all(layer.training for layer in self._attention)
+        return not has_run_compiled_code() and all(layer.training for layer in self._attention)
 
     def _notice(self, arguments: Sequence[Any]) -> None:
         for argument in arguments:

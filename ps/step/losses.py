@@ -15,6 +15,7 @@ from ps.errors import DataError, SettingsError
 from ps.step.calls import BroadcastWatch
 from ps.step.forward import Outcome
 from ps.step.meaning import IGNORED, Count, Meaning, arrays, logits
+from ps.torch_internals import Loss
 
 NAMED: dict[str, Callable[..., nn.Module]] = {
     "cross_entropy": nn.CrossEntropyLoss,
@@ -76,7 +77,7 @@ class Objective:
         self.is_binary = isinstance(loss, _BINARY)
         self.is_element_wise = isinstance(loss, _ELEMENT_WISE)
         self.outputs = next((kind for kind, types in _OUTPUTS if isinstance(loss, types)), None)
-        self._compares = isinstance(loss, nn.modules.loss._Loss)  # one tensor with another
+        self._compares = isinstance(loss, Loss)  # one tensor with another
         self._broadcasts: bool | None = None
         self.is_torch = type(loss).__module__ == nn.modules.loss.__name__ or any(
             getattr(type(loss), "forward", None) is kind.forward for kind in _CLASSES

@@ -1,7 +1,6 @@
 """Deciding what a model's output means, by running it and its loss on a few rows."""
 
 import copy
-import sys
 from contextlib import nullcontext, suppress
 from itertools import pairwise
 
@@ -20,6 +19,7 @@ from ps.step.forward import Forward, Outcome, float_type
 from ps.step.losses import Objective
 from ps.step.meaning import batch_tensors, logits
 from ps.tensors.seeding import seeded
+from ps.torch_internals import is_compiler_loaded
 
 MOST_ROWS = 12
 _LARGE = 20_000_000  # parameters, of a model that is tried on fewer rows
@@ -30,7 +30,7 @@ def probe(
 ) -> Findings:
     """Runs on the CPU, and spoils `model`. What fails here is left for the workers to report."""
     prober = _Prober(model, objective, feed, rows, purpose)
-    compiles = "torch._dynamo" in sys.modules
+    compiles = is_compiler_loaded()
     with torch.no_grad(), torch.compiler.set_stance("force_eager") if compiles else nullcontext():
         try:
             prober.run()

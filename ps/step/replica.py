@@ -1,25 +1,34 @@
 """The model's parameters as a worker sees them: shards of weights in, shards of gradients out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps.errors import SettingsError
+from ps.exchange.exchange import Exchange
+from ps.messages import Push
 from ps.plan.model import Piece, Plan
 from ps.step.lazy_pull import LazyPull
 from ps.tables.lookups import Lookups
-from ps.tables.rows import Values
-
-Emit = Callable[[int, Values, tuple[int, ...]], None]  # shard, gradient, unused pieces
+from ps.torch_internals import multiply_all
 
 
 class Replica:
     def __init__(
-        self, model: nn.Module, plan: Plan, rank: int, overlap: bool, lookups: Lookups
+        self,
+        model: nn.Module,
+        plan: Plan,
+        rank: int,
+        overlap: bool,
+        lookups: Lookups,
+        exchange: Exchange,
     ) -> None:
+        self.model = model
+        self._exchange = exchange
         self._plan = plan
         self._lookups = lookups
         self.parameters = [model.get_parameter(p.name) for p in plan.layout.parameters]
@@ -42,7 +51,7 @@ class Replica:
         for index, shard in enumerate(plan.shards):
             for piece in shard.pieces:
                 self._shards_of[piece.parameter].append(index)
-        self._emit: Emit | None = None
+        self._header: Push | None = None  # set while backward is to push
         self._missing: dict[int, int] = {}  # by unsent shard: pieces that still lack a gradient
         self._arrived: set[int] = set()
         overlap = overlap and plan.overlaps
@@ -50,7 +59,7 @@ class Replica:
         # No row may be fetched until its owner has finished the step before. On a GPU the host's
         # time is what counts, and watching the forward pass would about double it.
         lazy = overlap and not plan.table_owners and all(p.is_cpu for p in self.parameters)
-        self.arrivals = LazyPull(model, shards, lazy)
+        self.weights = LazyPull(model, shards, lazy)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(self.parameters if overlap else [])
@@ -63,21 +72,21 @@ class Replica:
         self._lookups.close()
 
     def write(self, shard: int, weights: Tensor) -> None:
-        torch.split_with_sizes_copy(weights, self._sizes[shard], out=self._weights(shard))
+        torch.split_with_sizes_copy(weights, self._sizes[shard], out=self._views(shard))
         for parameter, copy in self._reordered(shard):
             parameter.copy_(copy)
 
     def read(self, shard: int) -> Tensor:
         for parameter, copy in self._reordered(shard):
             copy.copy_(parameter)
-        return torch.cat(self._weights(shard))
+        return torch.cat(self._views(shard))
 
     def _reordered(self, shard: int) -> Iterator[tuple[Tensor, Tensor]]:
         for piece in self._plan.shards[shard].pieces if self._row_major else ():
             if piece.parameter in self._row_major:
                 yield self.parameters[piece.parameter].data, self._row_major[piece.parameter]
 
-    def _weights(self, shard: int) -> list[Tensor]:
+    def _views(self, shard: int) -> list[Tensor]:
         pieces = self._plan.shards[shard].pieces
         tensors = [self._row_major.get(p.parameter, self.parameters[p.parameter]) for p in pieces]
         places = [tensor.data_ptr() for tensor in tensors]
@@ -94,7 +103,7 @@ class Replica:
 
     def scale_gradients(self, factor: float) -> None:
         if gradients := self._gradients():
-            torch._foreach_mul_(gradients, factor)
+            multiply_all(gradients, factor)
 
     def has_finite_gradients(self) -> bool:
         """With one wait for the device."""
@@ -106,8 +115,8 @@ class Replica:
     def _leaves(self) -> list[Tensor]:
         return [*self.parameters, *self._lookups.leaves()]
 
-    def complete(self, loss: Tensor | None, clip_norm: float | None) -> None:
-        """Run a step's last backward pass with nothing emitted, and clip the gradient."""
+    def backward(self, loss: Tensor | None, clip_norm: float | None) -> None:
+        """Runs a step's last backward pass with nothing pushed, and clips the gradient."""
         if loss is not None:
             loss.backward()
         for parameter in self.parameters:
@@ -117,23 +126,31 @@ class Replica:
             norm = nn.utils.get_total_norm([*dense, *self._lookups.summed()])
             nn.utils.clip_grads_with_norm_(self._leaves(), clip_norm, norm)
 
-    def backward(self, loss: Tensor | None, emit: Emit) -> None:
-        """Run a step's last backward pass, emitting each shard as soon as it is complete."""
+    def backward_and_push(self, loss: Tensor | None, header: Push) -> None:
+        """Runs a step's last backward pass, and pushes each shard as soon as it is complete.
+
+        Each push is labelled like `header`. If that has no weight, they are empty.
+        """
+        if not header.weight:
+            for shard in range(len(self._plan.owners)):
+                self._exchange.push(replace(header, shard=shard), None)
+            return
         self._missing = dict(self._piece_counts)
         self._arrived.clear()
         if loss is not None:
-            self._emit = emit
+            self._header = header
             try:
                 loss.backward()
             finally:
-                self._emit = None
+                self._header = None
         for shard in self._missing:
-            emit(shard, *self._gradient(shard))
+            self._push(header, shard)
         for index, gradients, unused in self._lookups.by_owner():
-            emit(self._plan.row_shard(index), gradients, unused)
+            shard = self._plan.row_shard(index)
+            self._exchange.push(replace(header, shard=shard, unused=unused), gradients)
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
-        if self._emit is None:
+        if self._header is None:
             return
         if index in self._arrived:
             raise SettingsError(
@@ -145,9 +162,9 @@ class Replica:
             self._missing[shard] -= 1
             if not self._missing[shard]:
                 del self._missing[shard]
-                self._emit(shard, *self._gradient(shard))
+                self._push(self._header, shard)
 
-    def _gradient(self, shard: int) -> tuple[Tensor, tuple[int, ...]]:
+    def _push(self, header: Push, shard: int) -> None:
         """A shard that is one piece is sent straight from the memory that autograd wrote."""
         views, unused = [], []
         for i, piece in enumerate(self._plan.shards[shard].pieces):
@@ -157,7 +174,8 @@ class Replica:
                 views.append(parameter.new_zeros(()).expand(piece.size))
                 continue
             views.append(self._view(gradient, piece))
-        return views[0] if len(views) == 1 and not unused else torch.cat(views), tuple(unused)
+        flat = views[0] if len(views) == 1 and not unused else torch.cat(views)
+        self._exchange.push(replace(header, shard=shard, unused=tuple(unused)), flat)
 
     @staticmethod
     def _view(tensor: Tensor, piece: Piece) -> Tensor:

@@ -1,1 +1,1 @@
-"""Consistency modes. Each is a kind of worker, a kind of shards, and a kind of server."""
+"""Strategies: when a worker pushes, what it pushes, and what a server does with it."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ps.errors import SettingsError
 from ps.tables.origin import Origin
 from ps.tables.remote import Remote, veil_nested
+from ps.torch_internals import as_plain_tensors
 
 Layer = nn.Embedding | nn.EmbeddingBag
 
@@ -56,7 +57,7 @@ class _Large(nn.Module):
 
 
 def _swap(weight: Tensor, other: Tensor) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with as_plain_tensors():
         torch.utils.swap_tensors(weight, other)
 
 

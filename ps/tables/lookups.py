@@ -69,10 +69,10 @@ class Lookups:
 
     def by_owner(self) -> Iterator[tuple[int, Gradients, tuple[int, ...]]]:
         """For each owner: its index, its gradients, and the tables that got none at all."""
-        whole = self._gradients()
-        unused = tuple(index for index, rows in enumerate(whole) if rows is None)
+        gradients = self._gradients()
+        unused = tuple(index for index, rows in enumerate(gradients) if rows is None)
         split = []
-        for index, rows in enumerate(whole):
+        for index, rows in enumerate(gradients):
             keys, values = rows or self._nothing[index]
             ids = self._split(index, keys)
             split.append(list(map(Rows, ids, values.cpu().split([len(each) for each in ids]))))

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ps.errors import DataError, SettingsError
 from ps.tables.origin import Origin
+from ps.torch_internals import as_plain_tensors
 
 _SIGNATURES: dict[object, inspect.Signature] = {
     function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)
@@ -76,7 +77,7 @@ class Remote(nn.Parameter):
             return _look_up(func, **signature.bind(*args, **kwargs).arguments)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         table, *rest = args or [kwargs.pop("tensor", None)]
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if isinstance(table, Remote):
                 if name in ("data", "detach"):
                     return table

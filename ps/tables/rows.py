@@ -86,14 +86,14 @@ def pack_rows(tables: Sequence[Rows]) -> Payload:
     return b"".join(parts)
 
 
-def unpack_rows(payload: Payload, tables: Sequence[Table], whole: bool = False) -> list[Rows]:
-    """Reverses `pack_rows`. `whole` rows hold their optimizer state too."""
+def unpack_rows(payload: Payload, tables: Sequence[Table], with_state: bool = False) -> list[Rows]:
+    """Reverses `pack_rows`. `with_state` rows hold their optimizer state too."""
     counts = np.frombuffer(payload, np.int64, len(tables))
     ids = np.frombuffer(payload, np.int64, counts.sum(), counts.nbytes)
     rest, values = memoryview(payload)[counts.nbytes + ids.nbytes :], {}
     for i, table in sorted(enumerate(tables), key=lambda item: -item[1].itemsize):
-        size = counts[i] * (table.row_bytes if whole else table.width * table.itemsize)
-        shape = (table.planes, table.width) if whole else (table.width,)
+        size = counts[i] * (table.row_bytes if with_state else table.width * table.itemsize)
+        shape = (table.planes, table.width) if with_state else (table.width,)
         values[i], rest = from_payload(rest[:size], table, int(counts[i]), *shape), rest[size:]
     ends = counts.cumsum()
     return [Rows(ids[end - counts[i] : end], values[i]) for i, end in enumerate(ends)]

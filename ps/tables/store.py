@@ -110,7 +110,7 @@ class RowStore:
         return pack_rows(changes) if changes else b""
 
     def take_changes(self, snapshot: int, owner: int, payload: Payload) -> None:
-        changes = unpack_rows(payload, self.plan.layout.tables, whole=True)
+        changes = unpack_rows(payload, self.plan.layout.tables, with_state=True)
         for shard, rows in zip(self._held[owner], changes, strict=True):
             shard.waiting[snapshot] = rows
 

@@ -78,7 +78,7 @@ def _follow(
     later: "torch.cuda.Stream", earlier: "torch.cuda.Stream", used: Iterable[Tensor]
 ) -> None:
     later.wait_event(earlier.record_event())
-    for tensor in used:
+    for tensor in filter(torch.is_tensor, used):  # table rows are lists, on the host
         tensor.record_stream(later)  # or its memory could be reused while `later` reads it
 
 

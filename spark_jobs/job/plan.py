@@ -8,7 +8,7 @@ from typing import Any
 
 from ps import SettingsError
 from ps.coordinator.forecast import forecast
-from ps.mesh import stride
+from ps.mesh import topology_of
 from ps.plan.model import Tree
 from ps.plan.placement import make_plan
 from ps.spec import TrainSpec
@@ -33,7 +33,7 @@ def describe_plan(spec: TrainSpec, bandwidth: float) -> dict[str, Any]:
         raise SettingsError(
             "with no cluster to ask, a plan needs the worker count: add --set mesh.workers=N"
         )
-    plan = make_plan(spec.layout, mesh, [f"{rank:09}" for rank in range(mesh.workers)])
+    plan = make_plan(spec.layout, topology_of(mesh), [f"{rank:09}" for rank in range(mesh.workers)])
     tensors = [*spec.model.parameters(), *spec.model.buffers()]
     tensors = [tensor for tensor in tensors if not isinstance(tensor, Remote)]
     costs = forecast(plan, mesh, sum(t.nbytes for t in tensors), spec.optimizer_bytes())
@@ -47,9 +47,9 @@ def describe_plan(spec: TrainSpec, bandwidth: float) -> dict[str, Any]:
         "parameter_bytes": plan.layout.bytes,
         "table_bytes": plan.layout.table_bytes,
         "shards": len(plan.shards),
-        "steps_per_exchange": stride(mesh),
+        "steps_per_exchange": spec.strategy.sync_every,
         "bits_per_second": bandwidth * 8,
-        "exchange_seconds": busiest * stride(mesh) / bandwidth,
+        "exchange_seconds": busiest * spec.strategy.sync_every / bandwidth,
         "trees": {str(root): tree.parents for root, tree in plan.trees.items()},
         "nodes": [
             {

@@ -64,7 +64,7 @@ _KINDS = {
 }
 _CHECKS: dict[str, Callable[[str, Any], float]] = {
     "l2": lambda name, value: 0.0 if value == 0 else checks.positive(name, value),
-    "rank": partial(checks.whole, least=1),
+    "rank": partial(checks.integer, least=1),
     "tolerance": checks.positive,
 }
 

@@ -12,7 +12,7 @@ from pyspark import TaskContext
 
 from ps.data.spool import Chunk
 from ps.node.device import gpu_in_turn, releasing_gpu
-from ps.node.node import run_node
+from ps.node.process import run_node
 from ps.node.ticket import Seat, Ticket
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import VALIDATION

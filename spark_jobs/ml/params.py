@@ -55,7 +55,7 @@ def _param(name: str, doc: str, check: Callable[[str, object], Any]) -> "Param[A
     return Param(Params._dummy(), name, doc, partial(check, name))
 
 
-_count = partial(checks.whole, least=1)
+_count = partial(checks.integer, least=1)
 
 
 class SharedParams(
@@ -79,7 +79,7 @@ class SharedParams(
         "of task slots, at most batchSize // 32.",
         _count,
     )
-    seed: "Param[int]" = _param("seed", "random seed (>= 0).", partial(checks.whole, least=0))
+    seed: "Param[int]" = _param("seed", "random seed (>= 0).", partial(checks.integer, least=0))
     mesh: "Param[dict[str, Any]]" = _param("mesh", "a dict of the fields of ps.Mesh.", _mesh)
 
     def __init__(self) -> None:

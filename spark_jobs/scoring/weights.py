@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ps import MeshError
 from ps.state.packing import pack
+from ps.torch_internals import own_buffers
 
 _COMPILED = "_orig_mod."  # where `torch.compile` keeps the module that it wraps
 
@@ -59,7 +60,7 @@ def put_state(model: nn.Module, weights: Mapping[str, Tensor], rest: Rest, trust
         if layer is None or leaf == "_extra_state":
             continue
         new = not hasattr(layer, leaf) and (trusted or not persistent)
-        if leaf in layer._buffers or new:
+        if leaf in own_buffers(layer) or new:
             _put_buffer(layer, leaf, stored, persistent)
     own = model.state_dict(keep_vars=True)
     names = {plain_name(name): name for name in own}
@@ -74,7 +75,7 @@ def put_state(model: nn.Module, weights: Mapping[str, Tensor], rest: Rest, trust
 
 def _put_buffer(layer: nn.Module, name: str, stored: Tensor, persistent: bool) -> None:
     """One of the right shape stays the same object, as it may be tied to another."""
-    old = layer._buffers.get(name)
+    old = own_buffers(layer).get(name)
     if old is not None and nn.parameter.is_lazy(old):
         return
     if old is None or old.shape != stored.shape:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ps import TrainingError
-from ps.exchange import wire
+from ps.exchange.wire import Wire
 from ps.tensors.side_stream import CudaSideStream
 from tests.gpu.support import counted, on_gpu, simulated_only
 from tests.support.mesh import mlp
@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.cuda, simulated_only]
         (CudaSideStream, "after_model", lambda *_: None, "race: aten::lerp reads"),
         (CudaSideStream, "before_model", lambda *_: None, "race: aten::addmm reads on stream"),
         (torch.Tensor, "record_stream", lambda *_: None, "early free"),
-        (wire, "_when", lambda copied, write: write(), "early read"),
+        (Wire, "_write_once_copied", lambda wire, _, *frame: wire._write(*frame), "early read"),
     ],
     ids=["after_model", "before_model", "record_stream", "the wait for a copy"],
 )

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ps import SettingsError, StorageError
+from ps.coordinator.epochs import Epochs
 from ps.errors import Interrupted
 from ps.state import lease
 from ps.state.storage import Folder
@@ -108,20 +109,26 @@ def test_frozen_weights_are_those_of_the_stored_run(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_checkpoints_inside_an_epoch(tmp_path, number):
     driver = os.getpid()
-    layer = Saboteur(tmp_path, {55: lambda: os.kill(driver, number)}, delay=0.002)
-    job = {"batch_size": 4, "scheduler": cosine}  # 50 steps an epoch
+    layer = Saboteur(tmp_path, {55: lambda: os.kill(driver, number)})
+    job = {"batch_size": 4, "scheduler": cosine, "pace": replace(EAGER, leg=0)}  # 50 steps an epoch
     with pytest.raises(Interrupted, match=f"{number.name}. To resume from epoch 2, step"):
         run(tmp_path / "run", 2, fragile(layer), **job)
     assert_same_bits(run(tmp_path / "run", 2, **job).model, run(None, 2, **job).model)
 
 
-def test_a_long_epoch_is_checkpointed_by_time_and_its_start_is_kept(tmp_path, caplog):
+def test_a_long_epoch_is_checkpointed_by_time_and_its_start_is_kept(tmp_path, caplog, monkeypatch):
+    def save_and_wait(self, kind, save=Epochs.save):
+        yield from save(self, kind)
+        while self._ledger.blocks(kind):
+            yield
+
     def fail():
         raise RuntimeError("stop here")
 
-    job = {"batch_size": 4, "pace": replace(EAGER, checkpoint_gap=0.02)}
+    monkeypatch.setattr(Epochs, "save", save_and_wait)  # as if storage took no time
+    job = {"batch_size": 20, "pace": replace(EAGER, leg=0, checkpoint_gap=0)}
     with pytest.raises(Exception, match="stop here"):
-        run(tmp_path / "run", 2, fragile(Saboteur(tmp_path, {95: fail}, delay=0.01)), **job)
+        run(tmp_path / "run", 2, fragile(Saboteur(tmp_path, {15: fail})), **job)
     places = [
         json.loads(p.read_text())["manifest"]["progress"] for p in manifests(tmp_path / "run")
     ]

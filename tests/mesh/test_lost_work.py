@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -93,7 +94,7 @@ def test_step_timeout_ends_an_optimizer_that_hangs(tmp_path):
 
 
 def test_a_long_validation_is_no_hang(tmp_path):
-    model = mlp(3, Saboteur(tmp_path, delay=0.1))
+    model = mlp(3, Saboteur(tmp_path, {-n: partial(time.sleep, 0.1) for n in range(1, 36)}))
     rows = Rows(classes(8), validation=classes(280))  # 35 batches
     fitted = train(model, rows, 1, batch_size=8, mesh={"step_timeout": 2.5, "max_failures": 0})
     assert "val_loss" in fitted.history[0]
@@ -102,7 +103,7 @@ def test_a_long_validation_is_no_hang(tmp_path):
 def test_a_slow_worker_is_named(tmp_path, caplog):
     class Uneven(nn.Module):
         def forward(self, x):
-            time.sleep(0.01 * (1 + 4 * ("slow" in os.environ)))
+            time.sleep(0.05 * ("slow" in os.environ))
             return x
 
     def source(rank, workers):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import time
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from torch import nn
 from ps import SettingsError
 from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Pace
-from ps.data.batches import Batches
+from ps.data.batches import EpochOrder
 from ps.data.spool import spool_partition
 from tests.mesh.test_exactness import Wide, check, normalised
 from tests.simulator.scenario import PAIRS
-from tests.support.faults import Saboteur, adam, cosine, fragile
+from tests.support.faults import Saboteur, adam, cosine, eventually, fragile
 from tests.support.mesh import (
     EAGER,
     Rows,
@@ -58,10 +57,11 @@ def test_the_staleness_bound_is_reached_and_never_passed(tmp_path, mesh):
         (tmp_path / f"begun-{layer.passes[True] + 1}").touch()
 
     def stall():
-        time.sleep(1)
+        eventually((tmp_path / f"begun-{25 + bound}").exists)
         furthest = max(int(path.name[6:]) for path in tmp_path.glob("begun-*"))
         (tmp_path / "furthest").write_text(str(furthest))
 
+    bound = 8 if "mode" in mesh else mesh.get("staleness", 4)
     layer = Saboteur(tmp_path, {25: stall})
     layer.register_forward_pre_hook(note_step)
     mesh = {"mode": "stale", **mesh}
@@ -69,9 +69,9 @@ def test_the_staleness_bound_is_reached_and_never_passed(tmp_path, mesh):
     (record,) = train(fragile(layer), classes(1000), 3, batch_size=25, mesh=mesh, pace=pace).history
     ahead = int((tmp_path / "furthest").read_text()) - 25
     if mesh["mode"] == "async":
-        assert record["staleness_max"] >= ahead > 4
+        assert record["staleness_max"] >= ahead >= bound
     else:
-        assert record["staleness_max"] == ahead == mesh.get("staleness", 4)
+        assert record["staleness_max"] == ahead == bound
     assert 0 < record["staleness_mean"] < record["staleness_max"]
     assert 0 < record["gradient_age_mean"] < record["gradient_age_max"]
 
@@ -124,7 +124,7 @@ def diloco(model, rows, workers, steps, rate, momentum, optimizer):
     for epoch, start in [(epoch, start) for epoch in (1, 2) for start in range(0, 8, steps)]:
         for rank, replica in enumerate(replicas):
             replica.load_state_dict(model.state_dict())
-            batches = Batches([len(s) for s in spools], rank, 30, 0, epoch)
+            batches = EpochOrder([len(s) for s in spools], rank, 30, 0, epoch)
             for step in range(start, min(start + steps, 8)):
                 features, label = map(
                     torch.from_numpy, spools[rank].take(batches.rows(step)).values()

@@ -8,11 +8,15 @@ import time
 
 import psutil
 import pytest
+import torch
+from torch import nn
 
 from ps import ClusterError
 from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Member, Pace
-from ps.server.shards import Shards
+from ps.server.shards import DenseShards
+from ps.state.checkpoint import Checkpoint
+from ps.state.storage import Folder
 from tests.mesh.test_exactness import normalised
 from tests.support.faults import (
     Saboteur,
@@ -25,7 +29,7 @@ from tests.support.faults import (
     is_gone,
     kill,
 )
-from tests.support.mesh import EAGER, Rows, assert_same_bits, classes, recoveries, train
+from tests.support.mesh import EAGER, Rows, assert_same_bits, classes, mlp, recoveries, train
 
 ROWS = Rows(classes(), validation=classes(seed=1))  # 7 steps an epoch
 JOB = {"optimizer": adam, "scheduler": cosine, "clip_norm": 1.0, "epochs": 4, "pace": EAGER}
@@ -61,6 +65,25 @@ def test_a_killed_node(tmp_path, caplog, when):
     assert ("from the snapshot" in caplog.text) == (when != 1)
 
 
+@pytest.mark.parametrize(
+    "mesh", [{}, {"codec": "int8", "servers": 1}, {"mode": "local_sgd", "local_steps": 2}], ids=str
+)
+def test_a_node_killed_while_the_exchange_overlaps_the_passes(tmp_path, mesh):
+    """The strike comes in mid-pass, when the last layers' weights are still on their way."""
+
+    def wide(layer):
+        torch.manual_seed(0)
+        middle = nn.Linear(32, 1100), nn.Dropout(0.2), layer, nn.Linear(1100, 1100)
+        return mlp(3, *middle, nn.Linear(1100, 32))
+
+    layer, job = Saboteur(tmp_path, {11: kill}), {**JOB, "epochs": 2, "clip_norm": None}
+    fitted = train(wide(layer), ROWS, mesh=mesh, run_dir=tmp_path / "run", **job)
+    newest = max((tmp_path / "run/checkpoints").iterdir())
+    assert Checkpoint.open(Folder.at(newest)).manifest.plan.overlaps
+    assert len(layer.struck()) == recoveries(fitted) == 1
+    assert_same_bits(fitted.model, train(wide(nn.Identity()), ROWS, mesh=mesh, **job).model)
+
+
 def test_a_node_killed_during_start_up(tmp_path):
     def source(rank, workers):
         if rank == 1 and claim(tmp_path / "struck"):
@@ -71,12 +94,12 @@ def test_a_node_killed_during_start_up(tmp_path):
     assert (tmp_path / "struck").exists()
 
 
-@pytest.mark.parametrize("method", ["slices", "_load"], ids=["a snapshot", "another recovery"])
+@pytest.mark.parametrize("method", ["state", "_load"], ids=["a snapshot", "another recovery"])
 def test_a_node_killed_during(tmp_path, method):
     def arm():
-        setattr(Shards, method, lambda *_: kill())
+        setattr(DenseShards, method, lambda *_: kill())
 
-    layer = Saboteur(tmp_path, {9: arm}, delay=0.002)
+    layer = Saboteur(tmp_path, {9: arm})
     launcher = ProcessLauncher(ROWS, 3)
 
     def kill_another(record):
@@ -91,7 +114,7 @@ def test_a_node_killed_during(tmp_path, method):
 @pytest.mark.parametrize(("workers", "replicas"), [(1, 2), (3, 1), (2, 2)])
 def test_losing_every_copy_goes_back_to_a_checkpoint(tmp_path, caplog, workers, replicas):
     victims = min(workers, replicas)
-    layer = Saboteur(tmp_path, {24: kill}, victims, delay=0.01)
+    layer = Saboteur(tmp_path, {24: kill}, victims)
     assert_unharmed(run(layer, workers, mesh={"replicas": replicas}), workers)
     assert len(layer.struck()) == victims
     assert "from the checkpoint at the end of epoch" in caplog.text
@@ -191,7 +214,7 @@ def test_slowness_is_not_death(tmp_path, caplog):
 
 
 def test_past_max_failures_it_stops_and_says_how_to_resume(tmp_path):
-    layer = Saboteur(tmp_path, {24: kill}, delay=0.01)
+    layer = Saboteur(tmp_path, {24: kill})
     advice = r"was lost.*max_failures=0. To resume from the end of epoch \d, run the same job again"
     with pytest.raises(ClusterError, match=advice):
         run(layer, mesh={"max_failures": 0}, run_dir=tmp_path / "run")
@@ -213,7 +236,7 @@ class NoSpare(ProcessLauncher):
 
 
 def test_with_no_slot_it_goes_on_with_fewer_workers(tmp_path, caplog):
-    layer = Saboteur(tmp_path, {24: kill}, delay=0.01)
+    layer = Saboteur(tmp_path, {24: kill})
     mesh = {"min_workers": 2, "start_timeout": 0.5}
     fitted = run(layer, launcher=NoSpare(ROWS, 3), mesh=mesh)
     assert "going on with workers=2" in caplog.text
@@ -225,13 +248,13 @@ def test_with_no_slot_it_goes_on_with_fewer_workers(tmp_path, caplog):
 
 
 def test_below_min_workers_it_stops(tmp_path):
-    layer, mesh = Saboteur(tmp_path, {24: kill}, delay=0.01), {"start_timeout": 0.5}
+    layer, mesh = Saboteur(tmp_path, {24: kill}), {"start_timeout": 0.5}
     with pytest.raises(ClusterError, match=r"3 task slots are needed.* only 2.*To resume"):
         run(layer, launcher=NoSpare(ROWS, 3), mesh=mesh, run_dir=tmp_path / "run")
 
 
 def test_a_source_that_gives_other_rows_relaunches_every_node(tmp_path, caplog):
-    layer = Saboteur(tmp_path, {24: kill}, delay=0.01)
+    layer = Saboteur(tmp_path, {24: kill})
 
     def fickle(rank, workers):
         return Rows(classes(230 if layer.struck() else 200))(rank, workers)

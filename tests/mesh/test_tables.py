@@ -150,7 +150,7 @@ def test_a_killed_node_changes_no_bit(tmp_path, mesh, strikes):
         model = Clicks(ps.Embedding, nn.EmbeddingBag, layer)
         return train(model, clicks(), 3, optimizer=paired(), epochs=5, mesh=mesh, pace=EAGER)
 
-    saboteur = Saboteur(tmp_path, dict.fromkeys(strikes, kill), delay=0.01)
+    saboteur = Saboteur(tmp_path, dict.fromkeys(strikes, kill))
     fitted = run(saboteur)
     assert len(saboteur.struck()) == len(strikes) == recoveries(fitted)
     assert_same_bits(fitted.model, run(None).model)

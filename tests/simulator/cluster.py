@@ -6,10 +6,10 @@ from collections import Counter
 from ps import messages as m
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.world import Lost, Member, Recalled, Received, Schedule, Tick, Written
-from ps.mesh import server_nodes
+from ps.mesh import topology_of
 from ps.state.progress import Progress
 from tests.simulator.clock import Clock
-from tests.simulator.node import Node, gradient
+from tests.simulator.host import Host, gradient
 
 
 class Cluster:
@@ -22,7 +22,7 @@ class Cluster:
         self.clip_norm = clip_norm
         self.log = []
         self.fired = Counter()
-        self.checkpoints = []  # (progress, plan, censuses, parts by rank)
+        self.checkpoints = []  # (progress, plan, row_counts, parts by rank)
         self.nodes = {}
         self.broken = set()
         self.withheld = 0  # so many launches will find no slot
@@ -112,7 +112,7 @@ class Cluster:
             intact = (node, rank, generation) not in self.broken
             if intact and peer and peer.alive and peer.generation == generation:
                 if node.alive or self.random.random() < 0.5:
-                    peer.on_peer(node.rank, message, values)
+                    peer.on_frame(node.rank, message, values)
                 else:
                     self.broken.add((node, rank, generation))  # the rest died with the sender
             else:
@@ -141,13 +141,13 @@ class Cluster:
         for node in self.nodes.values():
             node.alive = False
         self.nodes, self.workers, self.withheld = {}, workers, 0
-        for rank in range(workers + server_nodes(self.schedule.mesh)):
+        for rank in range(workers + topology_of(self.schedule.mesh).servers):
             self.replace(Member(rank, incarnation))
 
     def replace(self, member):
         def boot(nodes=self.nodes):
             if nodes is self.nodes:
-                nodes[member] = Node(self, member, self.workers)
+                nodes[member] = Host(self, member, self.workers)
 
         if self.withheld and self.workers > 1:
             self.withheld -= 1
@@ -175,9 +175,9 @@ class Cluster:
     def listen_host(self, member):
         return ""
 
-    def recall(self, censuses):
+    def recall(self, row_counts):
         for progress, plan, stored, parts in reversed(self.checkpoints):
-            if stored == censuses:
+            if stored == row_counts:
                 self.fired["from a checkpoint"] += 1
                 return Recalled(progress, plan, lambda _, rank, parts=parts: parts[rank])
             if not progress.step:
@@ -191,8 +191,8 @@ class Cluster:
             progress, None, lambda plan, rank: ({i: weights for i, _ in plan.owned(rank)}, 0)
         )
 
-    def write_checkpoint(self, snapshot, progress, plan, censuses):
-        self.store(self.driver, snapshot, "manifest", (progress, plan, censuses))
+    def write_checkpoint(self, snapshot, progress, plan, row_counts):
+        self.store(self.driver, snapshot, "manifest", (progress, plan, row_counts))
 
     def merge_buffers(self, buffers):
         return b""

@@ -4,8 +4,8 @@ import pytest
 
 from ps import Mesh
 from ps.coordinator.world import Pace, Schedule
+from ps.node.snapshots import SnapshotStore
 from tests.simulator.cluster import Cluster
-from tests.simulator.node import Node
 from tests.simulator.scenario import layout, simulate
 
 
@@ -35,16 +35,13 @@ def test_a_launcher_that_is_slow_to_start_is_not_short_of_slots():
     assert cluster.fired["slow launch"] == 1
 
 
-def test_it_would_notice_a_survivor_that_does_not_rewind(monkeypatch):
-    def restore(self, order, part, real=Node.restore):
-        ahead = getattr(self, "sums", None)
-        yield from real(self, order, part)
-        if ahead and ahead.masters.keys() == self.sums.masters.keys():
-            self.sums.masters.update(ahead.masters)
+def test_it_would_notice_a_survivor_that_rewinds_to_another_snapshot(monkeypatch):
+    def newest_part(self, snapshot):
+        return self._held[max(key for key in self._held if key[1] == self._rank)]
 
-    monkeypatch.setattr(Node, "restore", restore)
+    monkeypatch.setattr(SnapshotStore, "own_part", newest_part)
     with pytest.raises(AssertionError, match=r"different steps|applied twice"):
-        for seed in range(50):
+        for seed in range(400):
             simulate(seed)
 
 
@@ -59,7 +56,7 @@ def test_2048_nodes_in_a_tree_lose_a_tenth(victims, way_back):
     cluster = Cluster(0, schedule, rows=2048)
     while not (cluster.checkpoints and cluster.coordinator._ledger.committed):
         cluster.clock.advance()
-    # A snapshot's keeper is half way round the ring, which is ordered by host.
+    # A snapshot's replica is half way round the ring, which is ordered by host.
     ring = sorted(cluster.nodes.values(), key=lambda node: f"host-{node.rank // 4}")
     for place in victims:
         cluster.crash(ring[place])

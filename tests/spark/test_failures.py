@@ -42,7 +42,7 @@ def undisturbed(rows):
     ("fault", "victims"), [(kill, 1), (kill, 2), (freeze, 1)], ids=["one", "two at once", "SIGSTOP"]
 )
 def test_lost_python_workers(rows, undisturbed, tmp_path, fault, victims):
-    layer = Saboteur(tmp_path, {18: fault}, victims, delay=0.01)
+    layer = Saboteur(tmp_path, {18: fault}, victims)
     result = fit(rows, layer, mesh={"heartbeat_timeout": 6})
     assert len(layer.struck()) == victims
     eventually(lambda: all(map(is_gone, layer.struck())))
@@ -62,6 +62,7 @@ def test_a_python_worker_that_hangs_is_ended(rows, undisturbed, tmp_path):
 
 KILLED_EXECUTOR_THEN_DRIVER = """
 import os, sys
+from pathlib import Path
 from pyspark.sql import SparkSession
 from tests.spark.test_failures import *
 from tests.support.faults import kill_executor
@@ -71,8 +72,12 @@ def die_once(record):
         kill()
 
 spark = SparkSession.builder.getOrCreate()
-strikes = {18: kill_executor} if sys.argv[1] == "first" else {}
-layer = Saboteur(os.path.abspath(sys.argv[1]), strikes, delay=0.01)
+def strike(checkpoints=Path("run/checkpoints").absolute()):
+    eventually(lambda: any(checkpoints.glob("*/manifest.json")))
+    kill_executor()
+
+strikes = {18: strike} if sys.argv[1] == "first" else {}
+layer = Saboteur(os.path.abspath(sys.argv[1]), strikes)
 fit(frame(spark, classes()), layer, workers=2, run_dir="run", callbacks=[die_once])
 """
 
@@ -113,7 +118,7 @@ noise = F.udf(lambda: random.random(), "double").asNondeterministic()
 rows = spark.range(200, numPartitions=4).select(
     F.array_repeat(noise(), 12).alias("features"), (F.col("id") % 3).alias("label")
 )
-result = fit(rows, Saboteur(os.getcwd(), {18: kill_executor}, delay=0.01), workers=2)
+result = fit(rows, Saboteur(os.getcwd(), {18: kill_executor}), workers=2)
 assert [record["rows"] for record in result.history] == [200] * 5
 """
 

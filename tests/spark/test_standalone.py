@@ -27,7 +27,7 @@ def pause():
     eventually((notes / "go").exists, 200)
 
 spark = SparkSession.builder.getOrCreate()
-layer = Saboteur(notes, {18: pause}, delay=0.01)
+layer = Saboteur(notes, {18: pause})
 fit(frame(spark, classes()).repartition(8), layer, run_dir=run_dir, **settings)
 """
 

@@ -16,15 +16,15 @@ class Saboteur(nn.Module):
     """A layer that does nothing but note its process, and strike at chosen forward passes.
 
     `strikes` maps a pass, counted by this process, to an action; negative ones count validation
-    passes. Each strike fires once in all, in the first `victims` processes that get there.
+    passes. Each strike fires once in all, in the first `victims` processes that get there,
+    which wait for each other.
     """
 
-    def __init__(self, folder, strikes=None, victims=1, delay=0.0):
+    def __init__(self, folder, strikes=None, victims=1):
         super().__init__()
         self.folder = Path(folder)
         self.strikes = strikes or {}
         self.victims = victims
-        self.delay = delay
         self.passes = {True: 0, False: 0}
         self._driver = os.getpid()
 
@@ -38,8 +38,8 @@ class Saboteur(nn.Module):
         if count in self.strikes and any(
             claim(self.folder / f"strike{count}-{i}") for i in range(self.victims)
         ):
+            eventually(lambda: len(list(self.folder.glob(f"strike{count}-*"))) == self.victims)
             self.strikes[count]()
-        time.sleep(self.delay)
         return x
 
     def struck(self):

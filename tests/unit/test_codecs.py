@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from ps import Mesh
-from ps.codecs.feedback import make_codec
-from ps.mesh import CODECS
+from ps.mesh import CODECS, codec_of
 
 INFO = torch.finfo(torch.float32)
 ROUNDING = {"fp16": 2**-11, "bf16": 2**-8, "int8": 1 / 100, "int4": 1 / 14}  # of the largest value
@@ -15,7 +14,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def make(name, fused=True, **settings):
-    codec = make_codec(Mesh(mode="local_sgd", codec=name, **settings), workers=1)
+    codec = codec_of(Mesh(mode="local_sgd", codec=name, **settings), workers=1)
     if not fused:
         codec._is_fusable = lambda tensor: False
     return codec
@@ -45,7 +44,7 @@ def assert_equal(a, b):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("difference", [False, True])
-@pytest.mark.parametrize("name", CODECS[1:])
+@pytest.mark.parametrize("name", list(CODECS)[1:])
 def test_kernels_and_torch_agree(name, difference, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -63,7 +62,7 @@ def test_kernels_and_torch_agree(name, difference, device):
             assert_equal(*sums)
 
 
-@pytest.mark.parametrize("name", CODECS[1:])
+@pytest.mark.parametrize("name", list(CODECS)[1:])
 def test_finite_stays_finite_and_the_rest_never_becomes_a_number(name):
     codec = make(name)
     for values in samples():
@@ -88,7 +87,7 @@ def test_rounding_is_close_and_what_it_leaves_out_is_kept(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize("name", CODECS[1:])
+@pytest.mark.parametrize("name", list(CODECS)[1:])
 def test_a_receiver_holds_the_senders_copy_which_approaches_the_master(name, dtype):
     torch.manual_seed(0)
     codec = make(name, **({"density": 0.05} if name == "threshold" else {}))

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from ps import Mesh
 from ps.coordinator.forecast import forecast
-from ps.data.batches import Batches, steps_per_epoch
+from ps.data.batches import EpochOrder, steps_per_epoch
+from ps.mesh import topology_of
 from ps.plan.model import Layout, Parameter
-from ps.plan.placement import choose_keepers, make_plan
+from ps.plan.placement import choose_replicas, make_plan
 
 tensors = st.tuples(st.integers(1, 3_000_000), st.sampled_from([4, 8]), st.booleans())
 
@@ -27,7 +28,7 @@ def layout_of(tensors):
 @given(st.lists(tensors, min_size=1, max_size=12), st.integers(1, 9))
 def test_every_element_has_one_owner(tensors, workers):
     layout = layout_of(tensors)
-    plan = make_plan(layout, Mesh(), ["host"] * workers)
+    plan = make_plan(layout, topology_of(Mesh()), ["host"] * workers)
     for index, parameter in enumerate(layout.parameters):
         pieces = [p for shard in plan.shards for p in shard.pieces if p.parameter == index]
         assert [p.start for p in pieces] + [parameter.size] == [0] + [p.stop for p in pieces]
@@ -38,33 +39,35 @@ def test_every_element_has_one_owner(tensors, workers):
 
 @given(st.lists(st.integers(1, 3_000_000), min_size=1, max_size=12), st.integers(1, 9))
 def test_owners_get_equal_shares(sizes, workers):
-    plan = make_plan(layout_of((size, 4, True) for size in sizes), Mesh(), ["host"] * workers)
+    plan = make_plan(
+        layout_of((size, 4, True) for size in sizes), topology_of(Mesh()), ["host"] * workers
+    )
     for rank in range(workers):
         assert sum(shard.size for _, shard in plan.owned(rank)) <= sum(sizes) / workers + 32
 
 
 def test_keepers_are_on_another_host_or_else_in_another_executor():
     for places in ([(h, e) for e in "12" for h in "abc"], [("a", e) for e in "1122"]):
-        keepers = choose_keepers(places, replicas=2)
+        replicas = choose_replicas(places, replicas=2)
         level = 0 if places[0][0] != places[1][0] else 1
-        assert all(places[k][level] != places[rank][level] for rank, (k,) in enumerate(keepers))
-        assert set(Counter(keepers).values()) == {1}
-    assert choose_keepers([("a", "1")], replicas=3) == [()]
+        assert all(places[k][level] != places[rank][level] for rank, (k,) in enumerate(replicas))
+        assert set(Counter(replicas).values()) == {1}
+    assert choose_replicas([("a", "1")], replicas=3) == [()]
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=6).filter(sum), st.integers(1, 70))
 def test_batches_hold_every_row_once_and_are_even(rows, batch_size):
     steps = range(steps_per_epoch(sum(rows), batch_size))
-    workers = [Batches(rows, rank, batch_size, seed=0, epoch=1) for rank in range(len(rows))]
+    workers = [EpochOrder(rows, rank, batch_size, seed=0, epoch=1) for rank in range(len(rows))]
     for count, worker in zip(rows, workers, strict=True):
         assert sorted(np.concatenate([worker.rows(step) for step in steps])) == list(range(count))
     sizes = [sum(len(worker.rows(step)) for worker in workers) for step in steps]
-    assert sizes == [workers[0].whole_size(step) for step in steps]
+    assert sizes == [workers[0].batch_rows(step) for step in steps]
     assert max(1, max(sizes) - 1) <= min(sizes) <= max(sizes) <= batch_size
 
 
 def test_each_epoch_has_its_own_order():
-    first, second = (Batches([100], 0, 100, seed=0, epoch=epoch).rows(0) for epoch in (1, 2))
+    first, second = (EpochOrder([100], 0, 100, seed=0, epoch=epoch).rows(0) for epoch in (1, 2))
     assert first.tolist() != second.tolist()
 
 
@@ -73,14 +76,16 @@ def test_extra_servers_reach_the_best_possible_exchange(monkeypatch, n, k):
     for header in ("_PUSH", "_PUBLISH"):  # which the formula leaves out
         monkeypatch.setattr(f"ps.coordinator.forecast.{header}", 0)
     layout, mesh = layout_of([(5_000_000, 4, True)]), Mesh(servers=k)
-    costs = forecast(make_plan(layout, mesh, ["host"] * n), mesh, layout.bytes, 0)
+    costs = forecast(make_plan(layout, topology_of(mesh), ["host"] * n), mesh, layout.bytes, 0)
     best = 2 * n * (n - 1) * layout.bytes / (n * n + k * n - 2 * k)
     assert [cost.sent for cost in costs] == pytest.approx([best] * (n + k), rel=1e-3)
 
 
 @given(st.lists(st.sampled_from("abcde"), min_size=1, max_size=60), st.integers(2, 9))
 def test_a_tree_spans_the_workers_and_leaves_each_host_once(hosts, fanout):
-    plan = make_plan(layout_of([(1000, 4, True)]), Mesh(topology="tree", fanout=fanout), hosts)
+    plan = make_plan(
+        layout_of([(1000, 4, True)]), topology_of(Mesh(topology="tree", fanout=fanout)), hosts
+    )
     assert {shard.owner for shard in plan.shards} == set(plan.trees)
     for root in plan.trees:
         reached = [root]
@@ -95,7 +100,9 @@ def test_a_tree_spans_the_workers_and_leaves_each_host_once(hosts, fanout):
 @pytest.mark.parametrize("topology", ["sharded", "star", "tree"])
 def test_a_plan_grows_no_faster_than_its_nodes(topology):
     def size(workers):
-        plan = make_plan(layout_of([(10**6, 4, True)]), Mesh(topology=topology), ["h"] * workers)
+        plan = make_plan(
+            layout_of([(10**6, 4, True)]), topology_of(Mesh(topology=topology)), ["h"] * workers
+        )
         return len(msgspec.msgpack.encode(plan))
 
     assert size(2048) < 5 * size(512)

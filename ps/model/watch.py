@@ -7,6 +7,7 @@ from torch import nn
 
 from ps.model.digests import digest_tensors, is_readable
 from ps.model.notices import listed
+from ps.torch_internals import gradient_hook_count, write_count
 
 
 class Watch:
@@ -17,8 +18,8 @@ class Watch:
         named = {name: p for name, p in model.named_parameters() if is_readable(p)}
         self._trained = {name: named[name] for name in trained if name in named}
         self._frozen = {name: p for name, p in named.items() if name not in trained}
-        self._versions = {name: p._version for name, p in self._trained.items()}
-        self._own_hooks = {name: _hooks(p) for name, p in self._trained.items()}
+        self._versions = {name: write_count(p) for name, p in self._trained.items()}
+        self._own_hooks = {name: gradient_hook_count(p) for name, p in self._trained.items()}
         self._written: set[str] = set()
         self.steps = {total_steps, *(8**power for power in range(12))}
 
@@ -30,7 +31,9 @@ class Watch:
         self._written.update(name for name in before if before[name] != after[name])
 
     def of_writes(self) -> Iterator[str]:
-        self._written.update(n for n, p in self._trained.items() if p._version != self._versions[n])
+        self._written.update(
+            n for n, p in self._trained.items() if write_count(p) != self._versions[n]
+        )
         if self._written:
             yield (
                 f"the model writes to its trained parameter {listed(sorted(self._written))}, and "
@@ -46,12 +49,10 @@ class Watch:
             )
 
     def of_hooks(self) -> Iterator[str]:
-        if hooked := [n for n, p in self._trained.items() if _hooks(p) > self._own_hooks[n]]:
+        if hooked := [
+            n for n, p in self._trained.items() if gradient_hook_count(p) > self._own_hooks[n]
+        ]:
             yield (
                 f"the gradient hook on {listed(hooked)} sees the gradient of a part of each batch. "
                 "Unless it is linear, as a mask is, the weights are not those of one process"
             )
-
-
-def _hooks(parameter: nn.Parameter) -> int:
-    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())

@@ -1,4 +1,4 @@
-"""Asking the owners of a table for rows, and answering such requests."""
+"""Asks the owners of a table for rows, and answers such requests."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,10 @@ from torch import Tensor
 from ps.messages import Fetch, Fetched, Payload
 from ps.net.frames import frame
 from ps.net.peers import Peers
-from ps.step.forward import outside_forward
 from ps.tables.rows import Ids, from_payload
 from ps.tables.store import RowStore
 from ps.tensors.convert import raw
+from ps.torch_internals import outside_forward
 
 _HEADER = len(frame(Fetched())[0])
 
@@ -28,18 +28,23 @@ class Fetcher:
         self._peers = peers
         self._wait = wait
         self._answers: dict[int, Payload] = {}
-        self.bytes_sent = 0
+        self._bytes = 0
+
+    def take_bytes_sent(self) -> int:
+        """Those since the last call."""
+        taken, self._bytes = self._bytes, 0
+        return taken
 
     def fetch(self, table: int, ids: Sequence[Ids]) -> Tensor:
         plan, answers = self._store.plan, self._answers
         wanted = dict(zip(plan.table_owners, ids, strict=True))
         asked = [owner for owner, each in wanted.items() if len(each) and owner != self._rank]
         for owner in asked:
-            self.bytes_sent += self._peers.send(owner, Fetch(table), wanted[owner].data.cast("B"))
+            self._bytes += self._peers.send(owner, Fetch(table), wanted[owner].data.cast("B"))
         own = self._store.weights(table, wanted[self._rank]) if self._rank in wanted else None
         with outside_forward():
             self._wait(lambda: len(answers) == len(asked))
-        self.bytes_sent += sum(_HEADER + len(answer) for answer in answers.values())
+        self._bytes += sum(_HEADER + len(answer) for answer in answers.values())
         found = plan.layout.tables[table]
         return torch.cat(
             [

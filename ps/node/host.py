@@ -1,0 +1,101 @@
+"""What a node's machine acts on in a real process: sockets, and the device."""
+
+import gc
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from ps import messages as m
+from ps.mesh import ports
+from ps.messages import Payload
+from ps.net.addresses import address_on
+from ps.net.link import Link
+from ps.net.network import Network
+from ps.net.peers import Listener, Peers
+from ps.node.machine import Node
+from ps.node.monitor import Monitor
+from ps.node.training import NodeContext, Training
+from ps.spec import TrainSpec
+from ps.state.packing import unpack
+from ps.tables.store import RowStore
+from ps.tensors.side_stream import open_side_stream
+from ps.worker.worker import Worker
+
+
+class Host:
+    """Implements `machine.Host`, and runs the machine. It lives as long as its node."""
+
+    def __init__(
+        self,
+        rank: int,
+        spec: TrainSpec,
+        device: torch.device,
+        worker: Worker | None,
+        network: Network,
+        control: Link,
+        coordinator: m.Address,
+    ) -> None:
+        self._network = network
+        self._control = control
+        self._coordinator = coordinator
+        self._listener = Listener(network, ports(spec.mesh))
+        self.node = Node(rank, self)
+        self.monitor = Monitor(network, control, self.node, spec.mesh.step_timeout)
+        # One stream for good, as torch caches freed memory by stream.
+        side = open_side_stream(device)
+        self._context = NodeContext(rank, spec, device, worker, self.monitor, side)
+        self._peers = self._open_peers(0)
+        self._training: Training | None = None
+
+    def run(self) -> None:
+        """Raises `Superseded` when the coordinator hangs up."""
+        for ready in self.node.run():
+            self.monitor.wait(ready)
+
+    def close(self) -> None:
+        self._end_generation()
+        if self._context.worker:
+            self._context.worker.close()
+
+    def beat(self) -> None:
+        if (training := self._training) and training.loop:
+            self.report(m.Beat(training.generation, training.loop.step))
+
+    def report(self, message: m.Message, payload: Payload = b"") -> None:
+        self._control.send(message, payload)
+
+    def open(self, assign: m.Assign) -> m.Address:
+        self._end_generation()
+        self._peers = self._listener.peers = self._open_peers(assign.generation)
+        spec = self._context.spec
+        self._network.never_rests = assign.plan.overlaps or spec.strategy.runs_ahead
+        interface = spec.mesh.network
+        return self._listener.address(address_on(interface) if interface else assign.host)
+
+    def connect(self, addresses: Sequence[m.Address]) -> None:
+        self._peers.addresses = {m.COORDINATOR: self._coordinator, **dict(enumerate(addresses))}
+
+    def send(self, rank: int, message: m.Message, payload: Payload) -> int:
+        return self._peers.send(rank, message, payload, bulk=True)
+
+    def restore(
+        self, assign: m.Assign, order: m.Restore, part: Payload, rows: RowStore
+    ) -> Training:
+        if assign.generation > 1:
+            gc.collect()  # or the generation before, which has cycles, would keep its tensors
+        self._training = Training(self._context, assign, order, unpack(part), rows, self._peers)
+        return self._training
+
+    def _end_generation(self) -> None:
+        self._peers.close()
+        if self._training:
+            self._training.close()
+        self._training = None
+
+    def _open_peers(self, generation: int) -> Peers:
+        def broken(peer: int, reason: str) -> None:
+            self.report(m.LinkDown(generation, peer, reason))
+
+        me = m.Peer(generation, self._context.rank)
+        return Peers(self._network, me, partial(self.node.on_frame, generation), broken)

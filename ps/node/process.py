@@ -1,0 +1,140 @@
+"""A node's process: it joins the fit, loads its rows, and obeys until the coordinator hangs up."""
+
+import errno
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+import torch
+
+from ps import messages as m
+from ps.data.spool import Chunk, spool_partition
+from ps.errors import ClusterError, describe
+from ps.messages import Payload
+from ps.model.shipping import unpickle_code
+from ps.net.link import Link
+from ps.net.network import Network
+from ps.node.device import choose_device
+from ps.node.host import Host
+from ps.node.machine import Superseded
+from ps.node.memory import explain_shortage, keep_freed_memory
+from ps.node.ticket import Seat, Ticket
+from ps.node.versions import versions
+from ps.spec import TrainSpec
+from ps.worker.worker import Worker
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_REPORT_SECONDS = 0.5  # for a hang's report to reach the coordinator before the news of the death
+
+
+def run_node(
+    ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None, *, owns_process: bool = True
+) -> None:
+    """Returns when the fit no longer wants this node, leaving no thread, socket or file.
+
+    With no `rows` it is a server alone. If it `owns_process`, a hang of `step_timeout` kills that.
+    """
+    _Process(ticket, seat, rows, owns_process).run()
+
+
+def kill_with_children(pid: int) -> None:
+    """A child that hangs in `collate` would never notice that its parent has gone."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class _Process:
+    def __init__(
+        self, ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None, owns_process: bool
+    ) -> None:
+        self._ticket = ticket
+        self._seat = seat
+        self._rows = rows
+        self._owns_process = owns_process
+        self._network = Network(
+            ticket.credentials, ticket.heartbeat_timeout, self._fail, self._beat
+        )
+        self._control: Link | None = None
+        self._welcome: tuple[m.Welcome, Payload] | None = None
+        self._host: Host | None = None
+
+    def run(self) -> None:
+        ticket, seat = self._ticket, self._seat
+        with self._network as network, suppress(Superseded):
+            self._control = control = network.dial(ticket.coordinator, self)
+            control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, versions()))
+            try:
+                network.serve_until(lambda: self._welcome or control.ended)
+                if self._welcome:
+                    self._work(control, self._read_spec(*self._welcome))
+            except Exception as error:
+                self._fail(error)
+                network.serve_until(lambda: control.ended)  # until the coordinator has read that
+        if self._host:
+            self._host.close()
+        self._host = None
+        if not control.trusted:
+            host, port = ticket.coordinator
+            raise ClusterError(
+                f"{seat.host} cannot reach the driver at {host} port {port}: {control.ended}"
+            )
+
+    def _read_spec(self, welcome: m.Welcome, pickled: Payload) -> TrainSpec:
+        self._welcome = None  # which is as large as the model
+        spec: TrainSpec = unpickle_code(pickled, welcome.path)
+        return spec
+
+    def _work(self, control: Link, spec: TrainSpec) -> None:
+        seat, rows = self._seat, self._rows
+        # A server alone makes do with whatever it is given.
+        wanted = "auto" if rows is None and spec.device == "cuda" else spec.device
+        device = choose_device(wanted, seat.gpu, seat.rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        partition, worker = spool_partition(rows or (), seat.scratch), None
+        if rows is not None:
+            keep_freed_memory()
+            worker = Worker(spec, partition, seat.rank, device, seat.scratch)
+        self._host = host = Host(
+            seat.rank, spec, device, worker, self._network, control, self._ticket.coordinator
+        )
+        if spec.mesh.step_timeout and worker:
+            monitor = host.monitor
+            worker.model.register_forward_pre_hook(lambda *_: monitor.note_progress())
+        control.send(m.Loaded(partition.counts, str(device)))
+        with explain_shortage(spec.micro_batch_size):
+            host.run()
+
+    def received(self, link: Link, message: m.Message, payload: Payload) -> None:
+        if isinstance(message, m.Welcome):
+            self._welcome = message, payload
+        elif self._host:
+            self._host.node.on_order(message, payload)
+
+    def closed(self, link: Link, reason: str) -> None:
+        """Every wait sees this in `Link.ended`."""
+
+    def _beat(self) -> None:
+        if not (host := self._host):
+            return
+        host.beat()
+        if hang := host.monitor.find_hang():
+            host.report(m.Unfit(hang))
+            if self._owns_process:  # nothing else can end a thread that hangs
+                time.sleep(_REPORT_SECONDS)
+                kill_with_children(os.getpid())
+
+    def _fail(self, error: Exception) -> None:
+        assert self._control
+        seat = self._seat
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            place = error.filename or seat.scratch or "its temporary directory"
+            self._control.send(m.Unfit(f"its disk is full or faulty: {error.strerror}, in {place}"))
+            return
+        where = f"{'server' if self._rows is None else 'worker'} {seat.rank} on {seat.host}"
+        self._control.send(m.Failed(*describe(error, where)))

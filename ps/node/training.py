@@ -1,0 +1,159 @@
+"""Builds a node's server, exchange and training loop for one generation, and times them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ps import messages as m
+from ps.codecs.feedback import ErrorFeedback, NoFeedback
+from ps.errors import ProtocolError
+from ps.exchange.exchange import Exchange
+from ps.exchange.wire import Wire
+from ps.mesh import codec_of
+from ps.messages import Payload
+from ps.model.copies import skeleton
+from ps.net.peers import Peers
+from ps.node.monitor import Monitor
+from ps.server.shards import ServerContext
+from ps.server.tables import TableShards
+from ps.spec import TrainSpec
+from ps.state.packing import pack, unpack
+from ps.state.parts import Part
+from ps.tables.fetcher import Fetcher
+from ps.tables.store import RowStore
+from ps.tensors.side_stream import SideStream
+from ps.worker.loop import TrainingLoop
+from ps.worker.worker import Worker
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """What a node keeps through a recovery."""
+
+    rank: int
+    spec: TrainSpec
+    device: torch.device
+    worker: Worker | None
+    monitor: Monitor
+    side: SideStream
+
+
+class Training:
+    """Implements `machine.Training`, starting from this node's `part` of a snapshot."""
+
+    def __init__(
+        self,
+        node: NodeContext,
+        assign: m.Assign,
+        order: m.Restore,
+        part: Part,
+        rows: RowStore,
+        peers: Peers,
+    ) -> None:
+        spec, plan, rank, device = node.spec, assign.plan, node.rank, node.device
+        self.generation = assign.generation
+        self._worker, self._monitor = node.worker, node.monitor
+        self._side = side = node.side if plan.nodes > 1 else SideStream()  # nothing to overlap
+        codec = codec_of(spec.mesh, plan.workers)
+        optimizers = partial(spec.make_optimizers, total_steps=order.total_steps)
+        side.after_model()
+        with side.use():  # memory belongs to the stream that allocates it
+            feedback = (
+                ErrorFeedback(device, codec, part["streams"]) if codec else NoFeedback(device)
+            )
+            model = skeleton(spec.model).to(device)
+            self._shards = spec.strategy.shards(
+                ServerContext(plan, rank, device, model, optimizers, feedback, spec.seed, part)
+            )
+        if plan.table_owners:
+            self._shards = TableShards(self._shards, rows, spec.model, part, order.snapshot is None)
+        server = spec.strategy.server(plan, rank, order.step, spec.clip_norm, self._shards)
+        self._wire = Wire(plan, peers, side, feedback.coded, node.monitor.wake)
+        self._exchange = Exchange(plan, rank, server, feedback, self._wire, side, self._wait)
+        self._fetcher = Fetcher(rows, rank, peers, self._wait)
+        self._began = self._serving = self._idle = 0.0
+        self.loop = node.worker and TrainingLoop(
+            node.worker,
+            plan,
+            assign.rows,
+            self._exchange,
+            self._fetcher.fetch,
+            part["worker"],
+            order.total_steps,
+        )
+
+    def close(self) -> None:
+        self._wire.close()
+        self._side.after_model()  # what it has published is about to be freed
+        if self.loop:
+            self.loop.close()
+
+    def receive(self, sender: int, message: m.Message, payload: Payload) -> None:
+        began = time.perf_counter()
+        if isinstance(message, m.Push | m.Publish | m.Norm):
+            self._exchange.receive(sender, message, payload)
+        elif isinstance(message, m.Fetch | m.Fetched):
+            self._fetcher.receive(sender, message, payload)
+        else:
+            raise ProtocolError(f"{message} is not a message between nodes")
+        self._serving += time.perf_counter() - began
+
+    def publish_all(self) -> None:
+        self._exchange.publish_all()
+
+    def train(self, leg: m.Train) -> None:
+        self._began, self._idle = time.perf_counter(), 0.0
+        if self.loop:
+            self.loop.train(leg)
+
+    def has_reached(self, step: int) -> bool:
+        return self._exchange.has_reached(step)
+
+    def start(self, step: int) -> None:
+        if self.loop:
+            self.loop.take_weights(step)
+        self._exchange.take_readings()  # setting up is no part of any epoch
+
+    def summarise(self, leg: m.Train) -> tuple[m.Trained, Payload]:
+        """At a record's end, the payload is the untrained state that has changed."""
+        seconds = time.perf_counter() - self._began
+        sent, codec, gauges = self._exchange.take_readings()
+        sent += self._fetcher.take_bytes_sent()
+        notices = tuple(self._shards.notices())
+        if not (loop := self.loop) or not self._worker:
+            return m.Trained(self.generation, m.LossSum(), sent, gauges, notices=notices), b""
+        data, loop.shares.seconds = loop.shares.seconds, 0.0
+        gauges, loop.pusher.gauges = gauges | loop.pusher.gauges, {}
+        compute = max(0.0, seconds - self._idle - data - codec)
+        busy = {"data": data, "compute": compute, "codec": codec}
+        notices += tuple(loop.notices())
+        answer = m.Trained(self.generation, loop.passes.loss_sum, sent, gauges, busy, notices)
+        changed = leg.closes and self._worker.untrained.changed()
+        return answer, pack(changed) if changed else b""
+
+    def validate(self, untrained: Payload) -> Payload:
+        if not self.loop:
+            return b""
+        scores = self.loop.validate(unpack(untrained) if len(untrained) else {})
+        self._fetcher.take_bytes_sent()  # they are no part of training
+        return scores
+
+    def observe(self, score: float) -> None:
+        self._shards.observe(score)
+        if self.loop:
+            self.loop.pusher.observe(score)
+
+    def state(self, step: int) -> Payload:
+        self._side.before_model()
+        worker, streams = self.loop.state() if self.loop else {}, self._exchange.feedback.state()
+        return pack({**self._shards.state(step), "worker": worker, "streams": streams})
+
+    def _wait(self, ready: Callable[[], object]) -> None:
+        """Waits for other nodes, and counts the time in which this one had nothing to do."""
+        began, served = time.perf_counter(), self._serving
+        self._monitor.wait_in_generation(ready)
+        waited = time.perf_counter() - max(began, self._wire.computed_at)
+        self._idle += max(0.0, waited - (self._serving - served))

@@ -1,0 +1,70 @@
+"""Makes an owner's table rows one more shard, beside the dense ones."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ps.server.machine import Mean
+from ps.server.shards import Shards
+from ps.state.parts import Part, ServerState
+from ps.tables.rows import Ids, Rows, Values, add_up
+from ps.tables.store import RowStore
+
+
+class TableShards(Shards):
+    def __init__(
+        self, dense: Shards, store: RowStore, model: nn.Module, part: Part, is_empty: bool
+    ) -> None:
+        """If the store `is_empty`, its rows are drawn anew or left for the driver to fill."""
+        self._dense = dense
+        self._store = store
+        self._plan = store.plan
+        names = [table.name for table in store.plan.layout.tables]
+        self._optimizers = [dense.row_optimizers()[name] for name in names]
+        self._steps = list(part.get("tables") or [0] * len(names))  # of each table's optimizer
+        if is_empty:
+            weights: list[Any] = [model.get_parameter(name) for name in names]
+            origins = [None if part.get("tables") else weight.origin for weight in weights]
+            store.begin(origins, [each.first_state for each in self._optimizers])
+
+    def average(self, shard: int, parts: Sequence[tuple[Any, float]]) -> Any:
+        if not self._plan.holds_rows(shard):
+            return self._dense.average(shard, parts)
+        total = sum(weight for _, weight in parts)
+        factors = [weight / total for _, weight in parts] if len(parts) > 1 else None
+        by_table: zip[tuple[Rows, ...]] = zip(*(values for values, _ in parts), strict=True)
+        return [add_up(each, factors) for each in by_table]
+
+    def squared_norm(self, means: Sequence[Values]) -> float:
+        dense = [mean for mean in means if isinstance(mean, Tensor)]
+        rows = [each.values for mean in means if isinstance(mean, list) for each in mean]
+        return self._dense.squared_norm(dense) + self._dense.squared_norm(rows)
+
+    def update(self, step: int, means: Mapping[int, Mean[Any]], scale: float) -> None:
+        dense = {shard: mean for shard, mean in means.items() if not self._plan.holds_rows(shard)}
+        self._dense.update(step, dense, scale)
+        for shard in means.keys() - dense.keys():
+            for table, (ids, values) in enumerate(means[shard].values or ()):
+                if table not in means[shard].unused:
+                    self._update(table, ids, values if scale == 1 else values * scale)
+
+    def weights(self, shard: int, ahead: float | None = None) -> Any:
+        """Of rows, only the clock is published. Workers fetch those that they need."""
+        return None if self._plan.holds_rows(shard) else self._dense.weights(shard, ahead)
+
+    def state(self, step: int) -> ServerState:
+        return {**self._dense.state(step), "tables": self._steps if self._store.own else []}
+
+    def observe(self, score: float) -> None:
+        self._dense.observe(score)
+
+    def notices(self) -> Iterable[str]:
+        return self._dense.notices()
+
+    def _update(self, table: int, ids: Ids, gradient: Tensor) -> None:
+        self._steps[table] += 1
+        update = partial(self._optimizers[table].update, self._steps[table], gradient=gradient)
+        with self._store.lock:
+            self._store.own[table].change(ids, update)

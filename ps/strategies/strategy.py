@@ -1,0 +1,118 @@
+"""The interface of a strategy. The defaults are those of training in lockstep."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from ps.data.shares import Share
+from ps.errors import SettingsError
+from ps.exchange.exchange import Exchange
+from ps.messages import Gauge, Train
+from ps.optim.optimizers import Optimizers
+from ps.plan.model import Layout, Plan
+from ps.server.machine import Arithmetic, Server, T
+from ps.server.shards import DenseShards, ServerContext, Shards
+from ps.step.passes import Gradient, Passes
+from ps.step.replica import Replica
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """What a `Pusher` works with."""
+
+    plan: Plan
+    replica: Replica
+    passes: Passes
+    exchange: Exchange
+    clip_norm: float | None
+    make_optimizers: Callable[[nn.Module], Optimizers]  # the user's
+    state: Mapping[str, Any]  # what `Pusher.state` gave at the snapshot; empty in a new run
+
+
+class Pusher(ABC):
+    """A strategy's part on a worker. Each step calls `compute`, `push` and `pull`."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.replica, self.passes, self.exchange = context.replica, context.passes, context.exchange
+        self.clip_norm = context.clip_norm
+        self.gauges: dict[str, Gauge] = {}  # for the next record
+
+    def compute(self, share: Share) -> Gradient:
+        return self.passes.run(share)
+
+    @abstractmethod
+    def push(self, gradient: Gradient, step: int, leg: Train) -> None:
+        """Uses the gradient of the step that follows `step` earlier ones. By the end of a leg,
+        nothing may be left to send."""
+
+    def pull(self, clock: int, leg: Train) -> None:
+        """Starts to pull the weights for the next step, now that `clock` steps are done."""
+        self.replica.weights.expect(self.receive(clock))
+
+    def receive(self, clock: float) -> Iterator[int]:
+        """Copies each shard into the model and yields it, until all have reached `clock`."""
+        return self.exchange.pull(clock, self.replica.write)
+
+    def observe(self, score: float) -> None:  # noqa: B027
+        """Hears an epoch's score, for a plateau scheduler."""
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def notices(self) -> Iterable[str]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    """One way to train. Its fields are the settings of `Mesh` that belong to it."""
+
+    name: ClassVar[str]  # the value of `Mesh.mode`
+    runs_ahead: ClassVar[bool] = False  # workers go on before their pushes are answered
+    keeps_weights: ClassVar[bool] = False  # what the model writes to its weights is pushed
+
+    @classmethod
+    def of(cls, topology: str, codec: str, **settings: Any) -> Self:
+        """Builds it from the settings that were given, or raises a `SettingsError`."""
+        if codec == "threshold":
+            raise SettingsError(
+                f"codec='threshold' encodes updates, and mode={cls.name!r} sends gradients: set "
+                "mode='local_sgd'"
+            )
+        return cls(**settings)
+
+    @property
+    def sync_every(self) -> int:
+        """The steps from one exchange to the next."""
+        return 1
+
+    def layout(self, model: nn.Module, optimizers: Optimizers) -> Layout:
+        """What the servers are to hold. Refuses a model or an optimizer that does not suit."""
+        return optimizers.layout()
+
+    def identity(self) -> dict[str, str]:
+        """What a resumed run must have in common with the stored one."""
+        settings = {name: f"{value:g}" for name, value in asdict(self).items()}
+        return {"solver": "None", "mode": self.name, **settings}
+
+    @abstractmethod
+    def pusher(self, context: WorkerContext) -> Pusher: ...
+
+    def shards(self, context: ServerContext) -> Shards:
+        return DenseShards(context)
+
+    def server(
+        self, plan: Plan, rank: int, step: int, clip_norm: float | None, shards: Arithmetic[T]
+    ) -> Server[T]:
+        return Server(plan, rank, step, clip_norm, shards)
+
+    def state_bytes(self, weights: int, optimizer: int) -> tuple[int, int]:
+        """Forecasts the optimizer state on all servers together, and on each worker."""
+        return optimizer, 0
+
+    def advice(self, steps: int, codec: str) -> str | None:
+        """How to exchange less often, when the network holds up an epoch of `steps`."""
+        return "a new run with mode='local_sgd' or a larger batch_size exchanges less often"

@@ -1,0 +1,85 @@
+"""Every use of torch's private API, so that a release which changes it breaks one file."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Loss = nn.modules.loss._Loss
+COMPILER = "torch._dynamo"  # a module that is slow to import, as the first optimizer does
+SCHEDULER_FLAG = "_opt_called"  # an attribute that a scheduler sets on its optimizer
+multiply_all = torch._foreach_mul_
+
+
+def write_count(tensor: Tensor) -> int:
+    """Counts writes in place, but not those through `.data`."""
+    return tensor._version
+
+
+def gradient_hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+
+
+def own_buffers(layer: nn.Module) -> dict[str, Tensor | None]:
+    """Unlike `named_buffers`, this includes those that are None."""
+    return layer._buffers
+
+
+def own_tensor_names(layer: nn.Module) -> set[str]:
+    """The names of its buffers and parameters, also of those that are None."""
+    return {*layer._buffers, *layer._parameters}
+
+
+def is_persistent(layer: nn.Module, buffer: str) -> bool:
+    return buffer not in layer._non_persistent_buffers_set
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def step_unwrapped(optimizer: Optimizer) -> None:
+    """Steps one of torch's own optimizers without its wrappers for hooks and `torch.compile`."""
+    with torch.no_grad():
+        inspect.unwrap(type(optimizer).step)(optimizer)
+
+
+def skip_capture_check(optimizer: Optimizer) -> None:
+    """Stops one optimizer from asking if a CUDA graph is being captured, which would start CUDA
+    on any host that has a GPU, also for parameters on the CPU."""
+    vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+
+
+def is_compiler_loaded() -> bool:
+    return COMPILER in sys.modules
+
+
+def has_run_compiled_code() -> bool:
+    """Has `torch.compile` or TorchScript run anything in this process?"""
+    dynamo = sys.modules.get(f"{COMPILER}.utils")
+    compiled = dynamo and dynamo.counters.get("frames")
+    return bool(compiled or torch._C._last_executed_optimized_graph())
+
+
+def as_plain_tensors() -> AbstractContextManager[object]:
+    """In the block, operations on a tensor subclass skip its `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextmanager
+def outside_forward() -> Iterator[None]:
+    """Suspends autocast and `torch.func`, for server work that is done in the middle of a pass."""
+    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+        yield

@@ -1,0 +1,114 @@
+"""The training loop, which joins the data, the step and the strategy."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ps.data.shares import Shares
+from ps.exchange.exchange import Exchange
+from ps.messages import LossSum, Train
+from ps.model.modes import start_training
+from ps.model.untrained import Entries
+from ps.model.watch import Watch
+from ps.plan.model import Plan
+from ps.step.passes import LossScale, Passes
+from ps.step.replica import Replica
+from ps.strategies.strategy import WorkerContext
+from ps.tables.lookups import FetchRows, Lookups
+from ps.worker.worker import Worker
+
+
+class TrainingLoop:
+    """Trains a worker's model for one generation, from the `state` of a snapshot."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        plan: Plan,
+        rows: Sequence[int],
+        exchange: Exchange,
+        fetch: FetchRows,
+        state: Mapping[str, Any],
+        total_steps: int,
+    ) -> None:
+        spec, model, rank = worker.spec, worker.model, worker.rank
+        self._worker = worker
+        self._plan = plan
+        self._keeps_weights = spec.strategy.keeps_weights
+        lookups = Lookups(model, plan, rank, fetch, worker.device)
+        self._replica = replica = Replica(model, plan, rank, spec.mesh.overlap, lookups, exchange)
+        self._watch = Watch(model, worker.trained, total_steps)
+        start_training(model, spec.in_eval)
+        worker.untrained.load(state.get("buffers", {}), worker.device)
+        # By these the driver checks the model that it returns. Only a scored leg has them.
+        self._digests: dict[str, dict[str, str]] = state.get("digests", {})
+        scale = LossScale(*state.get("scale", ())) if spec.precision == "fp16" else None
+        loss_sum = LossSum(*state.get("tally", ()))
+        optimizers = partial(spec.make_optimizers, total_steps=total_steps)
+        self.shares = Shares(
+            worker.loader, rows, rank, spec.batch_size, spec.forward_rows, spec.seed
+        )
+        self.passes = Passes(replica, worker.forward, spec.objective, loss_sum, scale)
+        self.pusher = spec.strategy.pusher(
+            WorkerContext(plan, replica, self.passes, exchange, spec.clip_norm, optimizers, state)
+        )
+        self.step = 0  # of the run: how many are done
+
+    def close(self) -> None:
+        self._replica.close()
+
+    def train(self, leg: Train) -> None:
+        if leg.opens:
+            self.passes.loss_sum = LossSum()
+        for step in range(leg.start, leg.stop):
+            share = self.shares.take(leg.epoch, step)
+            compares = self.step + 1 in self._watch.steps and not self._keeps_weights
+            # An optimizer that we do not know may draw random numbers, and must be done with them.
+            if compares or self._plan.layout.single_owner:
+                self._replica.weights.finish()
+            self._worker.seed(leg.epoch, step)
+            with self._watch.comparing_weights() if compares else nullcontext():
+                gradient = self.pusher.compute(share)
+            self.pusher.push(gradient, self.step, leg)
+            self.step += 1  # before any wait, so that the coordinator sees who is behind
+            self.pusher.pull(self.step, leg)
+        self.passes.read_losses()
+        self._digests = {"attributes": self._worker.attribute_digests()} if leg.scored else {}
+        self.take_weights(leg.end)
+
+    def take_weights(self, step: int) -> None:
+        """Copies the weights after `step` into the model."""
+        self._replica.weights.expect(self.pusher.receive(step))
+        self._replica.weights.finish()
+        self.step = step
+
+    def validate(self, untrained: Entries) -> bytes:
+        worker = self._worker
+        scores = worker.validate(untrained, self.step, self._plan.workers)
+        if self._digests and worker.rank == 0:
+            self._digests["tensors"] = worker.tensor_digests()
+        start_training(worker.model, worker.spec.in_eval)
+        return scores
+
+    def state(self) -> dict[str, Any]:
+        scale = self.passes.scale
+        return {
+            "buffers": self._worker.untrained.changed(),
+            "digests": self._digests,
+            "tally": msgspec.structs.astuple(self.passes.loss_sum),
+            "scale": dataclasses.astuple(scale) if scale else (),
+            **self.pusher.state(),
+        }
+
+    def notices(self) -> Iterator[str]:
+        """Says why the result will not be that of one PyTorch process."""
+        yield from self._watch.of_unfreezing()
+        if not self._keeps_weights:
+            yield from self._watch.of_writes()
+        if self._plan.workers > 1 or self._worker.spec.splits_shares(1):
+            yield from self._watch.of_hooks()
+        yield from self.pusher.notices()

@@ -18,7 +18,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 
 from benchmarks.workload import Measured, Reading, Workload
-from ps.node.memory import keep_freed_memory
+from ps.node.device import keep_freed_memory
 from ps.step.forward import PRECISIONS
 
 Step = Callable[[torch.Tensor, torch.Tensor], object]

@@ -46,6 +46,8 @@ log = logging.getLogger("psmesh")
 class Trainer:
     """Trains a PyTorch model on a DataFrame. docs/reference.md describes each argument."""
 
+    _spec_class: Callable[..., TrainSpec] = TrainSpec
+
     def __init__(
         self,
         *,
@@ -96,7 +98,7 @@ class Trainer:
         )
         self._model = build_model(model, seed)
         self._make_spec = functools.partial(
-            TrainSpec,
+            self._spec_class,
             objective=objective,
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,

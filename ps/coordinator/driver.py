@@ -10,8 +10,7 @@ from typing import Protocol
 
 from ps import messages as m
 from ps.coordinator.control import ControlServer
-from ps.coordinator.hub import DriverServer
-from ps.coordinator.launcher import Launcher
+from ps.coordinator.launcher import DriverServer, Launcher
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.world import Event, Member, Recalled, Schedule, Signalled, Tick, Written
@@ -80,8 +79,8 @@ class Driver:
         )
         self._members: dict[int, Member] = {}
         self._journal = Journal(run.folder)
-        self._hub = DriverServer(post)
-        self._hub_rank: int | None = None
+        self._star = DriverServer(post)
+        self._star_rank: int | None = None
         self._told_of_merge = False
         self._control = ControlServer(post, self._writer.add)
 
@@ -92,7 +91,7 @@ class Driver:
         with ExitStack() as stack:
             stack.enter_context(diverted_signals(self._signalled, self._hurry))
             stack.callback(self._writer.close)
-            stack.callback(self._hub.close)
+            stack.callback(self._star.close)
             stack.callback(launcher.close)
             # Leaving this closes every link, which is what tells the nodes to end.
             network = stack.enter_context(
@@ -127,12 +126,12 @@ class Driver:
     def launch(self, workers: int, incarnation: int) -> None:
         self._launcher.launch(workers, self._spec.mesh.servers or 0, incarnation)
         if self._spec.mesh.topology == "star":
-            self._hub_rank = workers
+            self._star_rank = workers
             self.replace(Member(workers, incarnation))
 
     def replace(self, member: Member) -> None:
-        if member.rank == self._hub_rank:
-            self._hub.start(self._ticket, member)
+        if member.rank == self._star_rank:
+            self._star.start(self._ticket, member)
         else:
             self._launcher.replace(member)
 

@@ -21,11 +21,11 @@ from ps.plan.placement import choose_replicas
 from ps.state.progress import Progress, Record
 
 
-class Chronicle:
-    """What does not rewind: the user hears of each record once, and every recovery counts."""
+class Announcements:
+    """What the user has been told. It never rewinds, so a recovery repeats no record or notice."""
 
     def __init__(self, history: Sequence[Record]) -> None:
-        self.announced = len(history)
+        self.records = len(history)
         self.advised = False
         self.noticed: set[str] = set()
         self.stragglers = Stragglers()
@@ -43,7 +43,7 @@ class Epochs:
         roster: Roster,
         rounds: Rounds,
         ledger: Ledger,
-        chronicle: Chronicle,
+        told: Announcements,
         plan: Plan,
         progress: Progress,
     ) -> None:
@@ -52,7 +52,7 @@ class Epochs:
         self._roster = roster
         self._rounds = rounds
         self._ledger = ledger
-        self._chronicle = chronicle
+        self._told = told
         self._plan = plan
         self._row_counts = roster.row_counts()
         self._replicas = choose_replicas(roster.locations(), schedule.mesh.replicas)
@@ -145,8 +145,8 @@ class Epochs:
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
         for notice in (notice for trained, _ in answers for notice in trained.notices):
-            if notice not in self._chronicle.noticed:
-                self._chronicle.noticed.add(notice)
+            if notice not in self._told.noticed:
+                self._told.noticed.add(notice)
                 self._world.notice(notice)
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
         fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
@@ -158,8 +158,8 @@ class Epochs:
         if self._plan.layout.statistics:  # one node solves for all, and is bound to be the busiest
             return
         busy = [sum(answer.busy.values()) for answer in answers[: self._plan.workers]]
-        if found := self._chronicle.stragglers.add(seconds, busy):
-            self._chronicle.advised = True
+        if found := self._told.stragglers.add(seconds, busy):
+            self._told.advised = True
             self._world.notice(f"{self._roster.places[found[0]]} {found[1]}")
 
     def _close_record(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
@@ -182,14 +182,14 @@ class Epochs:
             **done.phases(),
             "bytes_sent": done.bytes_sent,
             "snapshot_bytes": done.snapshot_bytes,
-            "recoveries": self._chronicle.recoveries[len(done.history)],
+            "recoveries": self._told.recoveries[len(done.history)],
             **{f"{name}_mean": gauge.total / gauge.count for name, gauge in done.gauges.items()},
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **{f"val_{name}": value for name, value in scores.items()},
         }
         advice = advise(self._schedule.mesh, self._plan.workers, record, done.busiest)
-        if advice and not self._chronicle.advised and not self._plan.layout.statistics:
-            self._chronicle.advised = True
+        if advice and not self._told.advised and not self._plan.layout.statistics:
+            self._told.advised = True
             self._world.notice(advice)
         step = done.step % self._steps
         if self._schedule.plateau and not step:
@@ -211,7 +211,7 @@ class Epochs:
     def _count_snapshot(self, sent: int) -> None:
         """One taken just after a record belongs to it, if the user has yet to hear of that."""
         old = self.progress
-        if len(old.history) > self._chronicle.announced:
+        if len(old.history) > self._told.records:
             *earlier, last = old.history
             last = {**last, "snapshot_bytes": last["snapshot_bytes"] + sent}
             self.progress = replace(old, history=(*earlier, last))
@@ -219,7 +219,7 @@ class Epochs:
             self.progress = replace(old, snapshot_bytes=old.snapshot_bytes + sent)
 
     def _announce(self) -> None:
-        chronicle, history = self._chronicle, self.progress.history
-        while chronicle.announced < len(history):
-            chronicle.announced += 1
-            self._world.announce(history[: chronicle.announced])
+        told, history = self._told, self.progress.history
+        while told.records < len(history):
+            told.records += 1
+            self._world.announce(history[: told.records])

@@ -1,12 +1,16 @@
-"""The interface between a fit and whatever starts its nodes."""
+"""Starts a fit's nodes: the interface of a launcher, and the one server that the driver runs."""
 
+import socket
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
 from ps.coordinator.world import Lost, Member
-from ps.node.ticket import Ticket
+from ps.node.process import run_node
+from ps.node.ticket import Seat, Ticket
 
 Report = Callable[[Lost | Exception], None]  # an exception ends the fit
+_GRACE_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be ended
 
 
 class Launcher(Protocol):
@@ -34,3 +38,26 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """Return once no node is left."""
+
+
+class DriverServer:
+    """The server of the `star` topology: a node on a thread, which ends when its link closes."""
+
+    def __init__(self, failed: Callable[[Exception], None]) -> None:
+        self._failed = failed
+        self._threads: list[threading.Thread] = []
+
+    def start(self, ticket: Ticket, member: Member) -> None:
+        def run() -> None:
+            try:
+                seat = Seat(*member, socket.gethostname(), "driver")
+                run_node(ticket, seat, rows=None, owns_process=False)
+            except Exception as error:
+                self._failed(error)
+
+        self._threads.append(threading.Thread(target=run, name="psmesh-hub", daemon=True))
+        self._threads[-1].start()
+
+    def close(self) -> None:
+        for thread in self._threads:
+            thread.join(_GRACE_SECONDS)

@@ -13,7 +13,7 @@ Losing a node or a link abandons the script wherever it stands, and starts the n
 from msgspec.structs import replace
 
 from ps import messages as m
-from ps.coordinator.epochs import Chronicle, Epochs
+from ps.coordinator.epochs import Announcements, Epochs
 from ps.coordinator.failures import Failures
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.roster import Roster, check_rows
@@ -42,7 +42,7 @@ class Coordinator:
         self._world = world
         self._roster = Roster(world, topology_of(schedule.mesh).servers)
         self._ledger: Ledger | None = None
-        self._chronicle: Chronicle | None = None
+        self._told: Announcements | None = None
         self._plan: Plan | None = None
         self._epochs: Epochs | None = None  # set while the generation trains
         self._failures = Failures(schedule.mesh.max_failures)
@@ -172,17 +172,17 @@ class Coordinator:
         if self._suspect_link:  # every node has answered, so the fault lay between them
             self._count_failure(self._suspect_link)
 
-        self._chronicle = chronicle = self._chronicle or Chronicle(progress.history)
-        epochs = Epochs(schedule, world, roster, rounds, ledger, chronicle, plan, progress)
+        self._told = told = self._told or Announcements(progress.history)
+        epochs = Epochs(schedule, world, roster, rounds, ledger, told, plan, progress)
         step = progress.base + progress.step
         addresses = tuple(answer.address for answer, _ in assigned)
         number = snapshot.number if snapshot else None
         order = m.Restore(addresses, step, epochs.total_steps, epochs.scores(), number, ())
-        gifts = ledger.handovers() if snapshot else {}
-        heirs = {owner for owners in gifts.values() for owner in owners}
+        handovers = ledger.handovers() if snapshot else {}
+        replaced = {owner for owners in handovers.values() for owner in owners}
         yield from rounds.ask(
             m.Done,
-            lambda rank: replace(order, give_to=tuple(gifts.get(rank, ())), inherits=rank in heirs),
+            lambda i: replace(order, give_to=tuple(handovers.get(i, ())), inherits=i in replaced),
             lambda rank: recalled.part(plan, rank) if recalled else b"",
         )
         for block in recalled.rows(plan) if recalled else ():
@@ -191,8 +191,8 @@ class Coordinator:
         yield from rounds.ask(m.Done, m.PublishAll(step))
 
         if self._causes:
-            chronicle.recoveries[chronicle.announced] += 1
-            epochs.progress = replace(progress, history=chronicle.counted(progress.history))
+            told.recoveries[told.records] += 1
+            epochs.progress = replace(progress, history=told.counted(progress.history))
             source = "the snapshot at " if snapshot else "the checkpoint at " if step else ""
             self._report_recovery(f"{source}{progress}", step)
         self._furthest = step

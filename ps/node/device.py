@@ -1,18 +1,20 @@
-"""Choosing the device that a replica runs on.
+"""Chooses the device that a replica runs on, and looks after its memory.
 
 A cluster manager names a GPU of the host, by index or by UUID. torch numbers only those that
 CUDA_VISIBLE_DEVICES lets through, and that mask may use either kind of name too.
 """
 
+import ctypes
 import gc
 import os
+import platform
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from ps.errors import SettingsError
+from ps.errors import SettingsError, TrainingError
 
 MASK = "CUDA_VISIBLE_DEVICES"
 _BY_TORCH = "cuda:"  # begins an address that is torch's own number, and not the host's
@@ -138,3 +140,28 @@ def _unseen(gpu: str) -> SettingsError:
         f"this task was given GPU {gpu}, which is not among the GPUs{mask}: have the discovery "
         "script list only GPUs that the executor can use, by the host's indexes or by UUID"
     )
+
+
+def keep_freed_memory() -> None:
+    """Autograd frees and allocates every gradient in each step. By default glibc returns that
+    memory at once, and the next step faults it in again, page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at the most it allows
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+
+
+@contextmanager
+def explain_shortage(micro_batch_size: int | None) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        on_cpu = "can't allocate memory" in str(error)
+        if not on_cpu and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        size = micro_batch_size
+        fix = f"lower micro_batch_size from {size}" if size else "set micro_batch_size"
+        raise TrainingError(
+            f"{str(error).strip().splitlines()[0]}\nOut of memory: {fix}, which limits the rows "
+            "of one forward pass and leaves each step's batch as it is"
+        ) from None

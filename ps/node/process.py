@@ -16,10 +16,9 @@ from ps.messages import Payload
 from ps.model.shipping import unpickle_code
 from ps.net.link import Link
 from ps.net.network import Network
-from ps.node.device import choose_device
+from ps.node.device import choose_device, explain_shortage, keep_freed_memory
 from ps.node.host import Host
 from ps.node.machine import Superseded
-from ps.node.memory import explain_shortage, keep_freed_memory
 from ps.node.ticket import Seat, Ticket
 from ps.node.versions import versions
 from ps.spec import TrainSpec

@@ -1,6 +1,5 @@
 """A job whose [train] names a `solver`. Its model follows from the rows."""
 
-import dataclasses
 import math
 import statistics
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from ps import DataError, SettingsError, checks
 from ps.solvers.linear import LeastSquares, Logistic
 from ps.solvers.nmf import Factorisation
 from ps.solvers.solver import Solver
+from ps.spec import TrainSpec
 from ps.state.stopping import Convergence
 from ps.step.losses import OWN
 from spark_jobs.columns import select
@@ -106,11 +106,13 @@ class SolverJob:
 
 class _Solving(Trainer):
     def __init__(self, solver: Solver, tolerance: float, **settings: Any) -> None:
+        def make_spec(stopper: object, **given: Any) -> TrainSpec:
+            if stopper:
+                raise SettingsError("a solver stops on its tolerance: leave out EarlyStopping")
+            return TrainSpec(solver=solver, stopper=Convergence(tolerance), **given)
+
+        self._spec_class = make_spec
         super().__init__(**settings)
-        if self._spec.stopper:
-            raise SettingsError("a solver stops on its tolerance: leave out EarlyStopping")
-        stopper = Convergence(tolerance)
-        self._spec = dataclasses.replace(self._spec, solver=solver, stopper=stopper)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:
         """Whole numbers are measures here, and never ids."""

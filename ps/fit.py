@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -46,7 +47,10 @@ def fit(
     validates: bool,
     resume: str = "auto",
     pace: Pace = Pace(),  # noqa: B008
+    began: float | None = None,
 ) -> Fitted:
+    """`began` is when the caller set out to load the rows, by `time.monotonic`."""
+    began = began or time.monotonic()
     plateau, stopper = _plateau_entry(spec, validates), _stopper(spec, validates)
     spec = spec.copy()
     start_training(spec.model, spec.in_eval)
@@ -80,6 +84,7 @@ def fit(
         max_steps=spec.max_steps,
         validate_every=spec.validate_every,
         stopper=stopper,
+        began=began,
     )
     try:
         Driver(spec, schedule, run, launcher, observer, resumed).drive()

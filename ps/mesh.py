@@ -118,6 +118,12 @@ class Mesh:
             object.__setattr__(self, "tls", _tls_files(self.tls))
 
 
+def check_mesh(mesh: object) -> Mesh:
+    if not isinstance(mesh, Mesh):
+        raise SettingsError(f"mesh must be a ps.Mesh, not {mesh!r}")
+    return mesh
+
+
 def strategy_of(mesh: Mesh) -> Strategy:
     kind = STRATEGIES[mesh.mode]
     values = {field.name: getattr(mesh, field.name) for field in dataclasses.fields(kind)}

@@ -17,13 +17,14 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class RowCounts(Struct, frozen=True):
-    """What a worker found in its partition."""
+    """What one slice holds. In format 1, a slice was all the rows of one worker."""
 
     rows: int = 0
     validation_rows: int = 0
     skipped: int = 0
     fingerprint: int = 0  # a sum over rows modulo 2**64, so it ignores order and partitioning
     shapes: dict[str, tuple[int, ...]] = {}  # of one row, by column
+    bytes: int = 0  # of the training rows
 
 
 class LossSum(Struct, frozen=True):
@@ -82,8 +83,9 @@ class Welcome(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    counts: RowCounts
+    counts: dict[int, RowCounts]  # by slice
     device: str = "cpu"
+    as_dealt: bool = True  # else the source has changed since the rows were dealt
 
 
 # Orders
@@ -94,7 +96,8 @@ class Assign(Message, frozen=True):
 
     generation: int
     plan: Plan
-    rows: tuple[int, ...]  # by worker
+    rows: tuple[int, ...]  # by slice
+    windows: int  # of an epoch
     host: str
 
 

@@ -12,7 +12,7 @@ from ps import checks
 from ps.data.feed import Feed
 from ps.data.shares import ALL_ROWS
 from ps.errors import SettingsError
-from ps.mesh import Mesh, strategy_of
+from ps.mesh import Mesh, check_mesh, strategy_of
 from ps.model.code import describe_code
 from ps.model.copies import copy_but, skeleton
 from ps.model.modes import kept_in_eval
@@ -89,8 +89,7 @@ class TrainSpec:
                 f"precision={self.precision!r} keeps float32 weights, but the model's are "
                 f"{float_type(self.model)}: call model.float()"
             )
-        if not isinstance(self.mesh, Mesh):
-            raise SettingsError(f"mesh must be a ps.Mesh, not {self.mesh!r}")
+        check_mesh(self.mesh)
         self.strategy = Solving(self.solver) if self.solver else strategy_of(self.mesh)
         if self.solver:
             self.optimizer, self.batch_size = lambda model: [], ALL_ROWS

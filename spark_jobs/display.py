@@ -24,7 +24,7 @@ class Display:
         self._steps = steps
         self._epochs = epochs
         self._callbacks = callbacks
-        self._spoke = time.monotonic()
+        self._began = self._spoke = time.monotonic()
         self._devices: Counter[str] = Counter()
         self._bar: Progress | None = None
         if sys.stderr.isatty():
@@ -47,6 +47,14 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
+
+    def loading(self, rows: int, size: int) -> None:
+        rate = size / 1e6 / (time.monotonic() - self._began)
+        text = f"loading: {rows:,} rows, {rate:,.0f} MB/s" if rows else "loading rows"
+        if self._bar:
+            self._bar.update(self._task, description=text)
+        elif time.monotonic() - self._spoke > _LINE_SECONDS:
+            self._say(text)
 
     def assembled(self, devices: Sequence[str]) -> None:
         kinds = Counter(device.partition(":")[0] for device in devices)

@@ -1,9 +1,18 @@
 """Every use of Spark's private API, so that a release which changes it breaks one file."""
 
+import json
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+# Logical operators that run no Python. Spark knows which of their expressions are deterministic.
+_REPEATABLE = {
+    "Aggregate", "Expand", "Filter", "Generate", "GlobalLimit", "InMemoryRelation", "Join",
+    "LocalLimit", "LocalRelation", "LogicalRelation", "Project", "Range", "Repartition",
+    "RepartitionByExpression", "Sample", "Sort", "Union", "Window", "WindowGroupLimit",
+}  # fmt: skip
 
 
 def hadoop_path_class(session: Any) -> Any:
@@ -56,17 +65,89 @@ def task_python(context: Any, executable: str | None, variables: dict[str, str])
         context.pythonExec, context.environment = before
 
 
-def java_rdd(frame: Any, profile: Any = None) -> Any:
-    """A DataFrame's `JavaRDD`, whose tasks get the resources of `profile` if there is one."""
-    rdd = frame._jdf.toJavaRDD()
-    return rdd.withResources(profile._java_resource_profile) if profile else rdd
+def bytes_rdd(frame: Any) -> Any:
+    """The RDD of a DataFrame with one binary column. With adaptive execution, it runs shuffles."""
+    from pyspark import RDD
+    from pyspark.serializers import NoOpSerializer
+
+    context = frame.sparkSession.sparkContext
+    values = getattr(frame._jdf, "as")(context._jvm.org.apache.spark.sql.Encoders.BINARY())
+    return RDD(values.toJavaRDD(), context, NoOpSerializer())
 
 
-def run_partition(context: Any, rdd: Any, index: int) -> None:
-    """Computes one partition of a `java_rdd`, as a Spark job of its own."""
-    partitions = context._gateway.new_array(context._jvm.int, 1)
-    partitions[0] = index
-    rdd.collectPartitions(partitions)
+def join_partitions(rdd: Any, numbers: Sequence[int]) -> Any:
+    """An RDD of one partition, which reads these of `rdd`, each of them whole."""
+    context, spark = rdd.context, rdd.context._jvm.org.apache.spark
+    if not numbers:
+        return context.parallelize([], 1)
+    chosen = spark.api.python.PythonUtils.toSeq(list(numbers)).toSet()
+    pruned = spark.rdd.PartitionPruningRDD.create(rdd._jrdd.rdd(), chosen)
+    return type(rdd)(pruned.toJavaRDD().coalesce(1), context, rdd._jrdd_deserializer)
+
+
+def build_rdd(rdd: Any) -> None:
+    """Fixes which Python runs an RDD's function. That is otherwise left to its first use."""
+    assert rdd._jrdd
+
+
+class FileSplit(NamedTuple):
+    """The bytes of a file that Spark gives to one task."""
+
+    uri: str
+    start: int
+    stop: int
+    file_size: int
+
+
+def plain_parquet_scan(frame: Any) -> tuple[list[list[FileSplit]], list[str]] | None:
+    """Each task's files, and the stored name of each column, if `frame` only reads and renames
+    columns of Parquet files."""
+    plan = scan = frame._jdf.queryExecution().sparkPlan()
+    if plan.nodeName() == "Project":
+        scan = plan.child()
+    if _class_name(scan) != "FileSourceScanExec" or not plan.subqueriesAll().isEmpty():
+        return None
+    by_id = frame.sparkSession.conf.get("spark.sql.parquet.fieldId.read.enabled", "false")
+    if _class_name(scan.relation().fileFormat()) != "ParquetFileFormat" or by_id.lower() == "true":
+        return None
+    names = {field["name"] for field in json.loads(scan.requiredSchema().json())["fields"]}
+    stored = {each: each.rpartition("#")[0] for each in _texts(scan.output())}
+    made = _texts(scan.output() if plan is scan else plan.projectList())
+    columns = [stored.get(each) or stored.get(each.partition(" AS ")[0], "") for each in made]
+    tasks = _file_splits(frame, scan) if names.issuperset(columns) else None
+    return None if tasks is None else (tasks, columns)
+
+
+class PlanKey:
+    """Equal for plans that give the same result, if their files have not changed."""
+
+    def __init__(self, plan: Any, caches: list[int]) -> None:
+        self._plan = plan
+        self._caches = caches  # a DataFrame that is cached anew has the plan that it had
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, PlanKey) and self._caches == other._caches
+        return same and bool(self._plan.sameResult(other._plan))  # type: ignore[attr-defined]
+
+
+def repeatable_plan(frame: Any) -> tuple[PlanKey, set[str]] | None:
+    """A key and the files, if the rows depend on nothing but the plan, files and Spark's cache."""
+    execution = frame._jdf.queryExecution()
+    plan = execution.optimizedPlan()
+    if not plan.deterministic() or not plan.subqueriesAll().isEmpty():
+        return None
+    if not _REPEATABLE.issuperset(map(_class_name, _nodes(plan))):
+        return None
+    uris, caches = set(), []
+    for leaf in _listed(execution.sparkPlan().collectLeaves()):
+        if (name := _class_name(leaf)) == "InMemoryTableScanExec":
+            caches.append(leaf.relation().cacheBuilder())
+        elif name == "FileSourceScanExec" and (tasks := _file_splits(frame, leaf)) is not None:
+            uris |= {split.uri for task in tasks for split in task}
+        elif name not in ("RangeExec", "LocalTableScanExec"):
+            return None
+    identity = frame.sparkSession._jvm.java.lang.System.identityHashCode
+    return PlanKey(plan, list(map(identity, caches))), uris
 
 
 def registered_slots(context: Any) -> int:
@@ -108,6 +189,35 @@ def replace_executor(context: Any, name: str, why: str, lost_host: str | None) -
     reason = context._jvm.org.apache.spark.scheduler.ExecutorProcessLost(why, host, False)
     context._jsc.sc().killAndReplaceExecutor(name)
     context._jsc.sc().schedulerBackend().removeExecutor(name, reason)
+
+
+def _file_splits(frame: Any, scan: Any) -> list[list[FileSplit]] | None:
+    """Parses each task's description, as a call for each file would be slow. None if that fails."""
+    describe, tasks = frame.sparkSession._jvm.java.util.Arrays.toString, []
+    sizes: dict[str, int] = {}
+    for partition in _listed(scan.inputRDD().filePartitions().toIndexedSeq()):
+        files = partition.files()
+        found = re.findall(r"path: (\S+), range: (\d+)-(\d+), partition values", describe(files))
+        if len(found) != len(files):
+            return None
+        tasks.append([(uri, int(start), int(stop)) for uri, start, stop in found])
+        for uri, _, stop in tasks[-1]:
+            sizes[uri] = max(stop, sizes.get(uri, 0))
+    return [[FileSplit(*split, sizes[split[0]]) for split in task] for task in tasks]
+
+
+def _nodes(plan: Any) -> Iterator[Any]:
+    yield plan
+    for child in _listed(plan.children()):
+        yield from _nodes(child)
+
+
+def _class_name(value: Any) -> str:
+    return str(value.getClass().getSimpleName())
+
+
+def _texts(sequence: Any) -> list[str]:
+    return str(sequence.mkString("\0")).split("\0")
 
 
 def _hadoop_conf(session: Any) -> Any:

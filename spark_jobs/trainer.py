@@ -5,7 +5,9 @@ import inspect
 import logging
 import math
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from os import PathLike
 from typing import Any
 
@@ -14,10 +16,11 @@ from msgspec.structs import replace
 from pyspark.sql import DataFrame
 from torch import nn
 
-from ps import Mesh, SettingsError, checks
+from ps import DataError, Mesh, SettingsError, checks
 from ps.data.feed import Collate
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit
+from ps.mesh import check_mesh
 from ps.model.copies import build_model, copy_but, lazy_names
 from ps.spec import TrainSpec, default_optimizer
 from ps.state.checkpoint import Manifest
@@ -30,11 +33,14 @@ from ps.step.metrics import name_metrics
 from ps.tables.layers import find_tables, large_tables
 from spark_jobs import dry_run
 from spark_jobs.columns import select
-from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
 from spark_jobs.display import Display
 from spark_jobs.launch.launcher import SparkLauncher
-from spark_jobs.launch.slots import choose_workers
+from spark_jobs.launch.slots import check_slots, choose_workers
+from spark_jobs.loading import findings
+from spark_jobs.loading.dealing import DealtRows
+from spark_jobs.loading.source import open_sources
+from spark_jobs.loading.summary import Summary
 from spark_jobs.report import write_report
 from spark_jobs.result import Result
 from spark_jobs.scoring import saved
@@ -96,6 +102,9 @@ class Trainer:
         self._objective = objective = Objective(
             OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
         )
+        self._seed = checks.integer("seed", seed, 0)
+        self._mesh = check_mesh(Mesh() if mesh is None else mesh)
+        self._epochs, self._validates_by_steps = epochs, bool(validate_every)
         self._model = build_model(model, seed)
         self._make_spec = functools.partial(
             self._spec_class,
@@ -113,7 +122,7 @@ class Trainer:
             precision=precision,
             device=device,
             metrics=name_metrics(() if metrics is None else metrics, objective),
-            mesh=Mesh() if mesh is None else mesh,
+            mesh=self._mesh,
         )
         if not lazy_names(self._model):  # else the first rows must size it, in `fit`
             self._spec = self._make_spec(model=self._model)
@@ -124,21 +133,35 @@ class Trainer:
 
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
+        began, mesh = time.monotonic(), self._mesh
         inputs = self._describe(df, validation)
-        spec, inputs = self._dry_run(df, inputs)
-        rows = select.tagged_rows(df, validation, inputs, spec.seed)
-        decoder = Decoder(inputs, self._skip_invalid)
-        launcher = SparkLauncher(rows, decoder, spec.mesh, spec.batch_size)
-        identity = spec.identity()
-        if self._builder and self._builder.arguments:
-            identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
+        sources = open_sources(df, validation, inputs, self._seed)
+        early = {} if lazy_names(self._model) else self._identity(self._spec, inputs)
         try:
             with (
-                open_run(self._run_dir, identity, spec.mesh.heartbeat_timeout) as run,
-                Display(spec.epochs, self._callbacks, bool(spec.validate_every)) as display,
+                open_run(self._run_dir, early, mesh.heartbeat_timeout) as run,
+                Display(self._epochs, self._callbacks, self._validates_by_steps) as display,
+                closing(DealtRows(df.sparkSession, mesh)) as rows,
             ):
+                run.check(self._resume)  # these two refuse before the rows are read
+                check_slots(rows.context, mesh)
+                rows.load(sources, display.loading)
+                if _objects(found := self._complete(inputs, rows.summary)) != _objects(inputs):
+                    rows.load(open_sources(df, validation, found, self._seed), display.loading)
+                spec, inputs = self._dry_run(rows, found)
+                run.identity = self._identity(spec, inputs)
+                decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
+                launcher = SparkLauncher(rows, decoder, mesh, spec.batch_size)
                 validates = validation is not None
-                fitted = fit(spec, launcher, run, display, validates=validates, resume=self._resume)
+                fitted = fit(
+                    spec,
+                    launcher,
+                    run,
+                    display,
+                    validates=validates,
+                    resume=self._resume,
+                    began=began,
+                )
                 if isinstance(validation, float):
                     _check_held_out(run, validation)
                 trained = self._finish(spec, fitted, inputs)
@@ -167,32 +190,42 @@ class Trainer:
         label = inputs.get("label")
         if label and label.classes is not None and self._objective.outputs == "values":
             raise SettingsError(f"column {str(label)!r} holds strings, but the loss needs numbers")
-        if collated:
-            return select.with_ragged(frames, inputs, ("features", "label"), not self._skip_invalid)
+        return inputs
+
+    def _identity(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:
+        identity = spec.fed(make_feed(inputs, self._collate)).identity()
+        if self._builder and self._builder.arguments:
+            identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
+        return identity
+
+    def _complete(self, inputs: Inputs, summary: Summary) -> Inputs:
+        """Adds what only the rows can tell."""
+        if not summary.sizes.total():
+            raise DataError("the training data has no rows")
+        inputs, model = findings.with_classes(inputs, summary), self._model
+        if self._collate is not None:
+            return findings.with_ragged(
+                inputs, summary, ("features", "label"), not self._skip_invalid
+            )
         bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
         if bags or (find_tables(model) if lazy_names(model) else self._spec.layout.tables):
-            return select.with_ragged(frames, inputs, ("features",))
+            return findings.with_ragged(inputs, summary, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
-    def _dry_run(self, df: DataFrame, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
+    def _dry_run(self, rows: DealtRows, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
         """Tries the model on a few rows, and returns this fit's `TrainSpec` and inputs."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
-            settings = self._make_spec.keywords
-            seed = checks.integer("seed", settings["seed"], 0)
-            if isinstance(settings["mesh"], Mesh):  # else the spec refuses it
-                dry_run.await_executor(df, settings["mesh"])
-            dry_run.size_lazy_layers(model, df, inputs, self._collate, seed)
+            dry_run.size_lazy_layers(model, rows.summary, inputs, self._collate, self._seed)
             spec = self._make_spec(model=model)
         else:
             spec = self._spec
-        found, inputs = dry_run.read_output(spec, df, inputs, self._collate, self._skip_invalid)
+        found, inputs = dry_run.read_output(spec, rows.summary, inputs, self._collate)
         for notice in found.notices:
             log.warning("%s", notice)
         objective = spec.objective.meant(found.meaning)
         if found.if_split or len(found.meaning.counts) > 1:
-            context, mesh = df.sparkSession.sparkContext, spec.mesh
-            workers = choose_workers(context, mesh, spec.batch_size, None)
+            workers = choose_workers(rows.context, spec.mesh, spec.batch_size, None)
             objective.is_split = workers > 1 or spec.forward_rows < spec.batch_size
         if found.if_split and objective.is_split:
             log.warning("%s", found.if_split)
@@ -219,6 +252,11 @@ class Trainer:
             history=fitted.history,
             collate=self._collate,
         )
+
+
+def _objects(inputs: Inputs) -> list[str]:
+    """The columns that travel as Python objects, for which Spark converts them otherwise."""
+    return [key for key, each in inputs.items() if each.ragged == "objects"]
 
 
 def _check_held_out(run: Run, wanted: float) -> None:

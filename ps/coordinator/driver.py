@@ -123,8 +123,8 @@ class Driver:
     def now(self) -> float:
         return time.monotonic()
 
-    def launch(self, workers: int, incarnation: int) -> None:
-        self._launcher.launch(workers, self._spec.mesh.servers or 0, incarnation)
+    def launch(self, workers: int, incarnation: int, deal_again: bool) -> None:
+        self._launcher.launch(workers, self._spec.mesh.servers or 0, incarnation, deal_again)
         if self._spec.mesh.topology == "star":
             self._star_rank = workers
             self.replace(Member(workers, incarnation))
@@ -164,22 +164,30 @@ class Driver:
             if self._schedule.is_over(resumed.progress):
                 raise AlreadyFinished
 
-        def same_rows(manifest: Manifest) -> bool:
+        def same_slices(manifest: Manifest) -> bool:
             return manifest.row_counts == tuple(row_counts)
 
+        def suits(manifest: Manifest) -> bool:
+            released = manifest.format == 1 and _same_rows(manifest.row_counts, row_counts)
+            return same_slices(manifest) or released or not manifest.progress.step
+
         self._writer.drain()
-        stored = self._run.latest(lambda found: same_rows(found) or not found.progress.step)
+        stored = self._run.latest(suits)
         if resumed and resumed.progress.epoch > 1 and not stored:
             raise self._run.refusal(
-                f"a run of {resumed.plan.workers} workers, and no whole checkpoint from an epoch's "
-                "end, which any other number of them needs"
+                "a run whose rows were dealt otherwise, and no whole checkpoint from an epoch's end"
             )
         progress = stored.manifest.progress if stored else Progress()
         state = stored.state if stored else State.initial(self._spec.model, self._spec.layout)
         if resumed:
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
-        plan = stored.manifest.plan if stored and same_rows(stored.manifest) else None
+        if stored and progress.step and not same_slices(stored.manifest):
+            self.notice(
+                f"an earlier release of psmesh began epoch {progress.epoch}, with other batches. "
+                "The rest of it follows today's order, and so repeats some rows and omits others"
+            )
+        plan = stored.manifest.plan if stored else None
         spec = self._spec
         blocks = stored.blocks() if stored else first_blocks(spec.layout, spec.first_rows)
         return Recalled(
@@ -225,12 +233,16 @@ class Driver:
             self._run.set_aside("the code has changed", only="model")
 
     def _check_data(self, stored: Sequence[m.RowCounts], given: Sequence[m.RowCounts]) -> None:
-        if len({sum(c.fingerprint for c in each) % 2**64 for each in (stored, given)}) > 1:
+        if not _same_rows(stored, given):
             was, now = (sum(counts.rows for counts in each) for each in (stored, given))
             raise self._run.refusal(
                 f"a run on other data (training or validation rows differ; it trained on {was} "
                 f"rows, and this job has {now})"
             )
+
+
+def _same_rows(*sides: Sequence[m.RowCounts]) -> bool:
+    return len({sum(counts.fingerprint for counts in each) % 2**64 for each in sides}) == 1
 
 
 class AlreadyFinished(Exception):

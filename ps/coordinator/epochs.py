@@ -24,8 +24,9 @@ from ps.state.progress import Progress, Record
 class Announcements:
     """What the user has been told. It never rewinds, so a recovery repeats no record or notice."""
 
-    def __init__(self, history: Sequence[Record]) -> None:
+    def __init__(self, history: Sequence[Record], load_seconds: float) -> None:
         self.records = len(history)
+        self.extras = {len(history): {"load_seconds": load_seconds}}  # by the record's index
         self.advised = False
         self.noticed: set[str] = set()
         self.stragglers = Stragglers()
@@ -180,6 +181,7 @@ class Epochs:
             "loss": sum(loss_sum.loss for loss_sum in sums) / weight if weight else 0.0,
             "seconds": done.seconds,
             **done.phases(),
+            **self._told.extras.get(len(done.history), {}),
             "bytes_sent": done.bytes_sent,
             "snapshot_bytes": done.snapshot_bytes,
             "recoveries": self._told.recoveries[len(done.history)],

@@ -24,10 +24,11 @@ class Launcher(Protocol):
 
     def open(self, ticket: Ticket, report: Report) -> None: ...
 
-    def launch(self, workers: int, servers: int, incarnation: int) -> None:
-        """End all nodes, spread the rows over `workers`, and start every node anew.
+    def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
+        """End all nodes, divide the rows among `workers`, and start every node anew.
 
-        Servers, which get no rows, take the ranks after the workers.
+        Servers, which get no rows, take the ranks after the workers. With `deal_again`, the slices
+        are in doubt, and must be made again from the source.
         """
 
     def replace(self, member: Member) -> None:

@@ -28,6 +28,7 @@ from ps.coordinator.world import (
     World,
     Written,
 )
+from ps.data.batches import count_windows
 from ps.errors import ClusterError, Interrupted, revive
 from ps.mesh import topology_of
 from ps.plan.model import Plan
@@ -79,7 +80,7 @@ class Coordinator:
             case m.Loaded():
                 if not self._roster.admit(rank, message):
                     self._causes.append("the source gave other rows when it was read again")
-                    self._relaunch(self._roster.workers)
+                    self._relaunch(self._roster.workers, deal_again=True)
                     self._next_generation()
             case m.Failed(kind, text):
                 raise revive(kind, text)
@@ -153,7 +154,7 @@ class Coordinator:
                 + ": add executors, raise start_timeout, or lower workers or min_workers"
             )
         self._world.notice(f"{shortage}; going on with workers={workers}")
-        self._relaunch(workers)
+        self._relaunch(workers, deal_again=False)
 
     def _restore(self, ledger: Ledger, recalled: Recalled | None) -> Script[Epochs]:
         schedule, world, roster, rounds = self._schedule, self._world, self._roster, self._rounds
@@ -163,16 +164,23 @@ class Coordinator:
         self._plan = plan = self._plan or self._choose_plan(recalled and recalled.plan)
         world.assembled(plan, roster.seats())
         rows = tuple(counts.rows for counts in roster.row_counts())
+        windows = count_windows(sum(rows), sum(counts.bytes for counts in roster.row_counts()))
         assigned = yield from rounds.ask(
             m.Assigned,
             lambda rank: m.Assign(
-                rounds.generation, plan, rows, world.listen_host(roster.places[rank].member)
+                rounds.generation,
+                plan,
+                rows,
+                windows,
+                world.listen_host(roster.places[rank].member),
             ),
         )
         if self._suspect_link:  # every node has answered, so the fault lay between them
             self._count_failure(self._suspect_link)
 
-        self._told = told = self._told or Announcements(progress.history)
+        self._told = told = self._told or Announcements(
+            progress.history, world.now() - schedule.began
+        )
         epochs = Epochs(schedule, world, roster, rounds, ledger, told, plan, progress)
         step = progress.base + progress.step
         addresses = tuple(answer.address for answer, _ in assigned)
@@ -217,7 +225,7 @@ class Coordinator:
         if self._roster.can_vouch_for(rank):
             self._roster.replace(rank)
         else:  # read again alone, its rows might overlap the others', and nobody would know
-            self._relaunch(self._roster.workers)
+            self._relaunch(self._roster.workers, deal_again=True)
         self._next_generation()
 
     def _note_trouble(self) -> None:
@@ -241,9 +249,9 @@ class Coordinator:
         )
         self._causes = []
 
-    def _relaunch(self, workers: int) -> None:
-        """The rows are dealt out anew, so no snapshot and no plan fits any more."""
-        self._roster.launch(workers)
+    def _relaunch(self, workers: int, deal_again: bool) -> None:
+        """Every node is new, so no snapshot and no plan is left."""
+        self._roster.launch(workers, deal_again)
         self._plan = None
         if self._ledger:
             self._ledger.committed = None

@@ -4,6 +4,7 @@ import multiprocessing
 import socket
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 
 import cloudpickle
@@ -11,19 +12,29 @@ import torch
 
 from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
-from ps.data.spool import Chunk
+from ps.data.slices import Span
+from ps.data.spool import Assignment, Chunk
 from ps.node.process import kill_with_children, run_node
 from ps.node.ticket import Seat, Ticket
 from ps.torch_internals import COMPILER
 
-Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one rank, among so many workers
+Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one slice, among so many
 
 
 class ProcessLauncher:
     """Tests and benchmarks use it. Nodes fork from a server that has torch imported."""
 
-    def __init__(self, source: Source, workers: int, gpu: str | None = None) -> None:
-        self._source = cloudpickle.dumps(source)
+    def __init__(
+        self,
+        source: Source,
+        workers: int,
+        gpu: str | None = None,
+        slices: int | None = None,
+        prepare: Callable[[int], object] = int,
+    ) -> None:
+        """By default, each worker has a slice. Each node first calls `prepare(rank)`."""
+        self._slices = slices or workers
+        self._code = cloudpickle.dumps((prepare, source))
         self._workers = workers
         self._gpu = gpu
         self._context = multiprocessing.get_context("forkserver")
@@ -41,9 +52,9 @@ class ProcessLauncher:
         self._ticket = ticket
         self._report = report
 
-    def launch(self, workers: int, servers: int, incarnation: int) -> None:
+    def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
         self._kill_all()
-        self._workers = workers
+        self._spans = even_spans(self._slices, workers)
         for rank in range(workers + servers):
             self.start(Member(rank, incarnation))
 
@@ -54,7 +65,7 @@ class ProcessLauncher:
 
     def start(self, member: Member) -> None:
         seat = Seat(*member, socket.gethostname(), executor=str(member.rank), gpu=self._gpu)
-        arguments = (self._ticket, seat, self._source, self._workers)
+        arguments = (self._ticket, seat, self._code, self._spans)
         process = self._context.Process(target=_main, args=arguments, daemon=True)
         process.start()
         self.processes[member.rank] = process
@@ -83,7 +94,19 @@ def _kill(process: BaseProcess) -> None:
         kill_with_children(process.pid)
 
 
-def _main(ticket: Ticket, seat: Seat, source: bytes, workers: int) -> None:
+def even_spans(slices: int, workers: int) -> list[Span]:
+    return [Span(slices * i / workers, slices * (i + 1) / workers) for i in range(workers)]
+
+
+def assign_rows(source: Source, spans: list[Span], rank: int) -> Assignment:
+    span, count = spans[rank], round(spans[-1].stop)
+    return Assignment(span, (replace(c, slice=i) for i in span.slices for c in source(i, count)))
+
+
+def _main(ticket: Ticket, seat: Seat, code: bytes, spans: list[Span]) -> None:
     torch.set_num_threads(1)
-    rows = cloudpickle.loads(source)(seat.rank, workers)
-    run_node(ticket, seat, rows if seat.rank < workers else None)
+    prepare, source = cloudpickle.loads(code)
+    prepare(seat.rank)
+    run_node(
+        ticket, seat, assign_rows(source, spans, seat.rank) if seat.rank < len(spans) else None
+    )

@@ -11,7 +11,7 @@ from ps.messages import Hello, Loaded, RowCounts
 class RankState:
     member: Member
     role: str  # "worker" or "server"
-    counts: RowCounts | None = None  # of this rank's rows, as first loaded
+    has_loaded: bool = False  # or one of its predecessors has
     hello: Hello | None = None
     device: str = "cpu"
 
@@ -29,32 +29,37 @@ class Roster:
         self._waiting_since = 0.0
         self.places: list[RankState] = []
         self.workers = 0
+        self._counts: dict[int, RowCounts] = {}  # by slice, as first loaded
+        self._counted_all = False
         self.absent: set[int] = set()  # launched, but not yet heard from
         self.loading: set[int] = set()  # the absent ones too
 
-    def launch(self, workers: int) -> None:
+    def launch(self, workers: int, deal_again: bool = False) -> None:
         for place in self.places:
             self._world.drop(place.member)
         self.latest_incarnation += 1
         self.workers = workers
+        if deal_again:
+            self._counts, self._counted_all = {}, False
         self.places = [
             RankState(Member(rank, self.latest_incarnation), role)
             for rank, role in enumerate(["worker"] * workers + ["server"] * self._servers)
         ]
         self.absent = set(range(len(self.places)))
         self.loading = set(self.absent)
-        self._world.launch(workers, self.latest_incarnation)
+        self._world.launch(workers, self.latest_incarnation, deal_again)
         self._waiting_since = self._world.now()  # a launcher's own start is no wait for a slot
 
     def replace(self, rank: int) -> None:
         old = self.places[rank]
         self._world.drop(old.member)
         self.latest_incarnation += 1
-        self.places[rank] = RankState(Member(rank, self.latest_incarnation), old.role, old.counts)
+        member = Member(rank, self.latest_incarnation)
+        self.places[rank] = RankState(member, old.role, old.has_loaded)
         self._waiting_since = self._world.now()
         self.absent.add(rank)
         self.loading.add(rank)
-        self._world.replace(self.places[rank].member)
+        self._world.replace(member)
 
     def holds(self, member: Member) -> bool:
         return 0 <= member.rank < len(self.places) and self.places[member.rank].member == member
@@ -66,17 +71,19 @@ class Roster:
         self._world.welcome(place.member, hello)
 
     def admit(self, rank: int, loaded: Loaded) -> bool:
-        """Notes a node's loaded rows. False if they differ from its predecessor's."""
-        place = self.places[rank]
-        if place.counts not in (None, loaded.counts):
+        """Notes a node's loaded rows. False if they differ from those that were found before."""
+        known = {i: self._counts.setdefault(i, found) for i, found in loaded.counts.items()}
+        if known != loaded.counts or not loaded.as_dealt:
             return False
-        place.counts, place.device = loaded.counts, loaded.device
+        self.places[rank].has_loaded, self.places[rank].device = True, loaded.device
         self.loading.discard(rank)
+        self._counted_all |= not self.loading
         return True
 
     def can_vouch_for(self, rank: int) -> bool:
         """Could we tell if this rank's rows were read again, and came out different?"""
-        return rank >= self.workers or self.workers == 1 or self.places[rank].counts is not None
+        counted = self._counted_all or self.places[rank].has_loaded
+        return counted or rank >= self.workers or self.workers == 1
 
     def overdue(self, timeout: float) -> bool:
         """Has a node been waiting this long for a slot?"""
@@ -85,7 +92,7 @@ class Roster:
         return bool(self.absent) and self._world.now() - self._waiting_since > timeout
 
     def row_counts(self) -> list[RowCounts]:
-        return [place.counts or RowCounts() for place in self.places[: self.workers]]
+        return [counts for _, counts in sorted(self._counts.items())]
 
     def seats(self) -> list[dict[str, str]]:
         return [

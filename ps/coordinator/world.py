@@ -75,6 +75,7 @@ class Schedule:
     max_steps: int | None = None
     validate_every: int | None = None
     stopper: Stopper | None = None
+    began: float = 0.0  # when the user asked for the fit
 
     def is_over(self, progress: Progress) -> bool:
         spent = self.max_steps is not None and progress.base + progress.step >= self.max_steps
@@ -84,7 +85,7 @@ class Schedule:
 
 class Recalled(NamedTuple):
     progress: Progress
-    plan: Plan | None  # the plan that it was saved under, if the rows are dealt out as they were
+    plan: Plan | None  # the plan that it was saved under
     part: Callable[[Plan, int], Payload]
     rows: Callable[[Plan], Iterable[Mapping[int, tuple[Fill, Payload]]]] = lambda plan: ()
 
@@ -92,8 +93,8 @@ class Recalled(NamedTuple):
 class World(Protocol):
     def now(self) -> float: ...
 
-    def launch(self, workers: int, incarnation: int) -> None:
-        """End all nodes, spread the rows over `workers`, and start every node anew."""
+    def launch(self, workers: int, incarnation: int, deal_again: bool) -> None:
+        """End all nodes, divide the rows among `workers`, and start every node anew."""
 
     def replace(self, member: Member) -> None:
         """End whatever runs as this rank, and start it again on the same rows."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ps.data.columns import Column, Columns, Ragged, count_rows, role_of
+from ps.data.columns import Column, Columns, Ragged, count_rows, densify, role_of
 from ps.errors import SettingsError
 
 Collate = Callable[[dict[str, Any], bool], Any]
@@ -32,6 +32,7 @@ class Feed:
     named_classes: bool = False  # `predict` turns the label's numbers back into their names
 
     def __call__(self, columns: Columns, training: bool) -> Batch:
+        columns = {key: densify(column) for key, column in columns.items()}
         label, weight = _gather(columns, "label"), _gather(columns, "weight")
         if self.collate is None:
             return Batch(_gather(columns, "features"), label, weight, count_rows(columns))

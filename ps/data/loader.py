@@ -11,9 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ps.data.batches import Runs
 from ps.data.child import Child
+from ps.data.columns import Columns, take_rows
 from ps.data.feed import Batch, Feed, map_tensors
-from ps.data.spool import Partition
+from ps.data.spool import Partition, Spool
 from ps.errors import TrainingError
 from ps.tensors.convert import to_device
 from ps.tensors.seeding import seed_generators
@@ -25,8 +27,10 @@ _Fetched = tuple[Batch, list[Tensor]]  # and those of its tensors that are being
 
 class Request(NamedTuple):
     training: bool  # else the rows are the validation set's
-    rows: NDArray[np.int64] | slice
     seed: int
+    runs: Runs
+    rows: NDArray[np.int64] | None = None  # among those of `runs`; None for all, in order
+    next_runs: Runs = ()
 
 
 class Loader:
@@ -38,6 +42,7 @@ class Loader:
     def __init__(self, feed: Feed, partition: Partition, device: torch.device) -> None:
         self._feed = feed
         self._partition = partition
+        self._window: tuple[Runs, Columns] | None = None
         self._child = self._fork()
         self._device = device
         self._side = open_side_stream(device)
@@ -47,6 +52,7 @@ class Loader:
         if self._child:
             self._child.end()
         self._thread.shutdown(cancel_futures=True)
+        self._window = None
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
         if self._child or self._side.concurrent:
@@ -54,9 +60,9 @@ class Loader:
         return map(self._make, requests)
 
     def in_order(self, training: bool, size: int, seed: int) -> Iterator[Batch]:
-        count = len(self._partition.training if training else self._partition.validation)
-        starts = range(0, count, size)
-        return self.batches(Request(training, slice(i, i + size), seed + i) for i in starts)
+        own = self._partition.span.rows(self._spool(training).slices)
+        runs = ((start, min(start + size, own.stop)) for start in own[::size])
+        return self.batches(Request(training, seed + run[0], (run,)) for run in runs)
 
     def _ahead(self, requests: Iterator[Request]) -> Iterator[Batch]:
         waiting = deque(map(self._start, islice(requests, _AHEAD)))
@@ -107,5 +113,14 @@ class Loader:
         return self._make(request)
 
     def _make(self, request: Request) -> Batch:
-        spool = self._partition.training if request.training else self._partition.validation
-        return self._feed(spool.take(request.rows), request.training)
+        spool = self._spool(request.training)
+        if request.rows is None:
+            return self._feed(spool.read(request.runs), request.training)
+        if not self._window or self._window[0] != request.runs:
+            self._window = None  # so that the next can have its memory
+            self._window = request.runs, spool.read(request.runs)
+            spool.prefetch(request.next_runs)
+        return self._feed(take_rows(self._window[1], request.rows), request.training)
+
+    def _spool(self, training: bool) -> Spool:
+        return self._partition.training if training else self._partition.validation

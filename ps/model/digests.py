@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ps.tensors.convert import to_device
-from ps.tensors.seeding import mix
+from ps.tensors.hashing import mix
 
 _FACTORS = torch.from_numpy(
     (mix(np.arange(1 << 10, dtype=np.uint64)) | np.uint64(1)).view(np.int64)

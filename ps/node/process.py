@@ -3,14 +3,13 @@
 import errno
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 import torch
 
 from ps import messages as m
-from ps.data.spool import Chunk, spool_partition
+from ps.data.spool import Assignment, Partition, spool_partition
 from ps.errors import ClusterError, describe
 from ps.messages import Payload
 from ps.model.shipping import unpickle_code
@@ -29,7 +28,7 @@ _REPORT_SECONDS = 0.5  # for a hang's report to reach the coordinator before the
 
 
 def run_node(
-    ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None, *, owns_process: bool = True
+    ticket: Ticket, seat: Seat, rows: Assignment | None, *, owns_process: bool = True
 ) -> None:
     """Returns when the fit no longer wants this node, leaving no thread, socket or file.
 
@@ -49,7 +48,7 @@ def kill_with_children(pid: int) -> None:
 
 class _Process:
     def __init__(
-        self, ticket: Ticket, seat: Seat, rows: Iterable[Chunk] | None, owns_process: bool
+        self, ticket: Ticket, seat: Seat, rows: Assignment | None, owns_process: bool
     ) -> None:
         self._ticket = ticket
         self._seat = seat
@@ -60,6 +59,7 @@ class _Process:
         )
         self._control: Link | None = None
         self._welcome: tuple[m.Welcome, Payload] | None = None
+        self._partition: Partition | None = None
         self._host: Host | None = None
 
     def run(self) -> None:
@@ -76,6 +76,8 @@ class _Process:
                 network.serve_until(lambda: control.ended)  # until the coordinator has read that
         if self._host:
             self._host.close()
+        if self._partition:
+            self._partition.close()
         self._host = None
         if not control.trusted:
             host, port = ticket.coordinator
@@ -95,17 +97,20 @@ class _Process:
         device = choose_device(wanted, seat.gpu, seat.rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        partition, worker = spool_partition(rows or (), seat.scratch), None
+        worker, loaded = None, m.Loaded({}, str(device))
         if rows is not None:
+            self._partition = spool_partition(rows, seat.scratch)
+            counts = self._partition.counts
+            loaded = m.Loaded(counts, str(device), rows.agrees_with(counts))
             keep_freed_memory()
-            worker = Worker(spec, partition, seat.rank, device, seat.scratch)
+            worker = Worker(spec, self._partition, seat.rank, device, seat.scratch)
         self._host = host = Host(
             seat.rank, spec, device, worker, self._network, control, self._ticket.coordinator
         )
         if spec.mesh.step_timeout and worker:
             monitor = host.monitor
             worker.model.register_forward_pre_hook(lambda *_: monitor.note_progress())
-        control.send(m.Loaded(partition.counts, str(device)))
+        control.send(loaded)
         with explain_shortage(spec.micro_batch_size):
             host.run()
 

@@ -77,8 +77,7 @@ class Training:
         self._began = self._serving = self._idle = 0.0
         self.loop = node.worker and TrainingLoop(
             node.worker,
-            plan,
-            assign.rows,
+            assign,
             self._exchange,
             self._fetcher.fetch,
             part["worker"],

@@ -44,7 +44,7 @@ class Manifest(msgspec.Struct, frozen=True):
     identity: dict[str, str]
     progress: Progress
     plan: Plan
-    row_counts: tuple[RowCounts, ...] = msgspec.field(name="censuses")
+    row_counts: tuple[RowCounts, ...] = msgspec.field(name="censuses")  # by slice
     checksums: dict[str, str]  # by file
     format: int = 1  # as read. It repeats the envelope's, which no checksum covers
 

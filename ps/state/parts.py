@@ -84,13 +84,17 @@ class State:
                 slices.append(
                     Slice(name=parameter.name, start=piece.start, weights=weights, slots=slots)
                 )
-        # The worker count changes only at an epoch's end, when any worker's state will do.
-        works = self.workers and rank < plan.workers
-        worker = self.workers[rank % len(self.workers)] if works else {}
+        worker = self._worker(rank, plan.workers) if self.workers and rank < plan.workers else {}
         streams = self.streams[rank] if plan == self.plan else {}
         return Part(
             slices=slices, groups=self.groups, worker=worker, streams=streams, tables=self.tables
         )
+
+    def _worker(self, rank: int, count: int) -> dict[str, Any]:
+        """A worker beyond those stored copies one of them. Each tally of losses counts once."""
+        tallies = [each["tally"] for each in self.workers[rank::count]]
+        tally = tuple(map(sum, zip(*tallies, strict=True)))
+        return {**self.workers[rank % len(self.workers)], "tally": tally}
 
 
 def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:

@@ -68,6 +68,7 @@ class Progress(Struct, frozen=True):
         workers = tuple(
             {phase: (before or {}).get(phase, 0.0) + spent for phase, spent in busy.items()}
             for before, busy in zip_longest(self.workers, [a.busy for a in answers if a.busy])
+            if busy  # else that worker has left
         )
         return replace(
             self,

@@ -101,6 +101,11 @@ class Run:
         how = f" with run_dir={str(self.folder)!r}" if self.temporary else " with resume='auto'"
         return f"To resume from {self._newest}, run the same job again{how}"
 
+    def check(self, resume: str) -> None:
+        """Refuses early what `start` would, as far as that takes no more than the manifests."""
+        if resume != "never":
+            deque(self._suiting(lambda _: False), maxlen=0)
+
     def start(self, resume: str) -> Stored | None:
         if resume == "never":
             self.set_aside("resume='never'")

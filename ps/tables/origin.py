@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ps.tables.rows import Ids
-from ps.tensors.seeding import mix
+from ps.tensors.hashing import mix
 
 
 @dataclass(frozen=True)

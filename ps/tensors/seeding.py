@@ -1,4 +1,4 @@
-"""Repeatable random numbers: the global generators that the user's code draws from, and a hash."""
+"""Repeatable random numbers: the global generators that the user's code draws from."""
 
 import random
 import threading
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 _CPU = torch.device("cpu")
 _SEEDING = threading.RLock()  # the generators are global, and two fits may start at once
@@ -33,11 +32,3 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
         finally:
             np.random.set_state(of_numpy)
             random.setstate(of_python)
-
-
-def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function. Stored fingerprints and tables' first values depend on it."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))

@@ -1,7 +1,7 @@
 """The training loop, which joins the data, the step and the strategy."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -10,11 +10,10 @@ import msgspec
 
 from ps.data.shares import Shares
 from ps.exchange.exchange import Exchange
-from ps.messages import LossSum, Train
+from ps.messages import Assign, LossSum, Train
 from ps.model.modes import start_training
 from ps.model.untrained import Entries
 from ps.model.watch import Watch
-from ps.plan.model import Plan
 from ps.step.passes import LossScale, Passes
 from ps.step.replica import Replica
 from ps.strategies.strategy import WorkerContext
@@ -28,14 +27,13 @@ class TrainingLoop:
     def __init__(
         self,
         worker: Worker,
-        plan: Plan,
-        rows: Sequence[int],
+        assign: Assign,
         exchange: Exchange,
         fetch: FetchRows,
         state: Mapping[str, Any],
         total_steps: int,
     ) -> None:
-        spec, model, rank = worker.spec, worker.model, worker.rank
+        spec, model, rank, plan = worker.spec, worker.model, worker.rank, assign.plan
         self._worker = worker
         self._plan = plan
         self._keeps_weights = spec.strategy.keeps_weights
@@ -50,7 +48,7 @@ class TrainingLoop:
         loss_sum = LossSum(*state.get("tally", ()))
         optimizers = partial(spec.make_optimizers, total_steps=total_steps)
         self.shares = Shares(
-            worker.loader, rows, rank, spec.batch_size, spec.forward_rows, spec.seed
+            worker.loader, assign, worker.span, rank, spec.batch_size, spec.forward_rows, spec.seed
         )
         self.passes = Passes(replica, worker.forward, spec.objective, loss_sum, scale)
         self.pusher = spec.strategy.pusher(

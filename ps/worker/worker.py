@@ -28,6 +28,7 @@ class Worker:
         self.spec = spec
         self.rank = rank
         self.device = device
+        self.span = partition.span
         self.loader = Loader(spec.feed, partition, device)
         self.model = spec.model.to(device)
         spec.objective.to(device)

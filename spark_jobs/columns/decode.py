@@ -2,7 +2,9 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ps import DataError
-from ps.data.columns import Column, Ragged
-from spark_jobs.columns.inputs import Input, Inputs, alias
+from ps.data.columns import Column, Ragged, row_shape, sparse_rows
+from spark_jobs.columns.inputs import Input, Inputs
+from spark_jobs.columns.names import alias
 from spark_jobs.columns.objects import pickled_rows
 
 Shape = tuple[int, ...]
@@ -27,81 +30,158 @@ class Decoded(NamedTuple):
     columns: dict[str, Column]  # the valid rows alone; empty if there are none
 
 
-class Decoder:
-    """Decodes batches. A row is invalid if its shape is not the commonest among the first rows."""
+@dataclass(frozen=True)
+class Entries:
+    """The values of a matrix that are not zero."""
 
-    def __init__(self, inputs: Inputs, skip_invalid: bool) -> None:
+    count: int  # of its rows
+    width: int
+    rows: NDArray[Any]
+    indices: NDArray[Any]
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, dense: NDArray[Any]) -> "Entries":
+        dense = dense.reshape(len(dense), math.prod(dense.shape[1:]))
+        rows, indices = np.nonzero(dense.view(f"u{dense.itemsize}"))  # -0 has a hash of its own
+        return cls(len(dense), dense.shape[1], rows, indices, dense[rows, indices])
+
+    def with_dense(self, rows: NDArray[Any], dense: NDArray[Any]) -> "Entries":
+        more = Entries.of(dense)
+        pairs = (
+            (self.rows, rows[more.rows]),
+            (self.indices, more.indices),
+            (self.values, more.values),
+        )
+        return Entries(self.count, self.width, *map(np.concatenate, pairs))
+
+    def added_to(self, rows: NDArray[Any], dense: NDArray[Any]) -> NDArray[Any]:
+        if len(rows) == self.count:
+            return dense
+        whole = np.zeros((self.count, self.width), dense.dtype)
+        whole[rows], whole[self.rows, self.indices] = dense, self.values
+        return whole
+
+
+class Decoder:
+    """Decodes batches. A row is invalid if its shape is not its column's commonest.
+
+    `shapes` has those, by alias; without it, the first rows decide. The keys in `sparse` stay so.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        skip_invalid: bool,
+        shapes: Mapping[str, Shape | None] | None = None,
+        sparse: Collection[str] = (),
+    ) -> None:
         self._inputs = inputs
         self._skip_invalid = skip_invalid
-        self._shapes: dict[str, Shape | None] = {
-            alias(key, index): None if each.joined else each.shape
+        self._sparse = sparse
+        self.most_rows = _CHUNK_VALUES  # that are decoded at once
+        self._shapes: dict[str, Shape | None] = dict(shapes or {})
+        self._shapes |= {
+            alias(key, 0): each.shape
             for key, each in inputs.items()
-            for index in range(len(each.columns))
-            if not each.ragged
+            if each.shape is not None and not each.joined
         }
+        self._parts: dict[str, dict[str, tuple[str, ...]]] = {}
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Decoded]:
         for batch in batches:
-            for name, shape in self._shapes.items():
-                self._shapes[name] = _common_shape(batch[name]) if shape is None else shape
-            width = sum(math.prod(shape or ()) for shape in self._shapes.values())
-            rows = max(1, _CHUNK_VALUES // max(1, width))
-            for start in range(0, len(batch), rows):
-                yield self._decode(batch.slice(start, rows))
+            self._parts = self._parts or _find_parts(self._inputs, batch.schema.names)
+            width = 1
+            for key, parts in self._parts.items():
+                for name in () if self._inputs[key].ragged else parts:
+                    if (shape := self._shapes.get(name)) is None:
+                        shape = self._shapes[name] = _common_shape(batch[name])
+                    width += 0 if key in self._sparse else math.prod(shape or ())
+            while len(batch):
+                rows = max(1, min(_CHUNK_VALUES // width, self.most_rows))
+                yield self._decode(batch.slice(0, rows))
+                batch = batch.slice(rows)
 
     def _decode(self, batch: pa.RecordBatch) -> Decoded:
         invalid = np.zeros(len(batch), bool)
         columns: dict[str, Column] = {}
         for key, each in self._inputs.items():
-            if each.ragged:
-                columns[key], bad = _ragged(array := batch[alias(key, 0)], each)
-                invalid |= self._allowed(bad, array, each.columns[0], key, shape=None)
-                continue
-            parts = []
-            for index in range(len(each.columns)):
-                values, bad = self._column(batch, key, index, each)
-                parts.append(values.reshape(len(values), -1) if each.joined else values)
+            made: list[Any] = []
+            for name, sources in self._parts[key].items():
+                values, bad = self._column(batch[name], name, key)
+                if bad.any() and not self._skip_invalid:
+                    raise self._error(batch[name][int(bad.argmax())].as_py(), name, key, sources)
+                made.append(values)
                 invalid |= bad
-            columns[key] = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+            if key in self._sparse:
+                columns[key] = _join_sparse(made, each.dtype)
+            elif each.joined:
+                made = [values.reshape(len(values), -1) for values in made]
+                columns[key] = np.concatenate(made, axis=1) if len(made) > 1 else made[0]
+            else:
+                columns[key] = made[0]
         if invalid.all():
             return Decoded(batch, ~invalid, {})
         for key, each in self._inputs.items():
-            made = columns[key]
-            if not isinstance(made, Ragged) and each.shape not in (None, found := made.shape[1:]):
+            if not each.ragged and each.shape not in (None, found := row_shape(columns[key])):
                 raise DataError(f"{each} give shape {found}, but the model takes {each.shape}")
         if invalid.any():
             columns = {key: values[~invalid] for key, values in columns.items()}
         return Decoded(batch, ~invalid, columns)
 
-    def _column(
-        self, batch: pa.RecordBatch, key: str, index: int, each: Input
-    ) -> tuple[NDArray[Any], Mask]:
-        array = numbers = batch[alias(key, index)]
+    def _column(self, array: pa.Array, name: str, key: str) -> tuple[Column | Entries, Mask]:
+        if (each := self._inputs[key]).ragged:
+            return _ragged(array, each)
+        if (shape := self._shapes[name]) is None:
+            return np.zeros(len(array), each.dtype), np.ones(len(array), bool)
+        if len(shape) != _depth(array.type):
+            raise DataError(f"column {str(each)!r} must have rows of shape {shape}")
+        if pa.types.is_struct(array.type):
+            entries, dense, bad = _vectors(array, shape[0], each.dtype)
+            return (entries.with_dense if key in self._sparse else entries.added_to)(*dense), bad
         if each.classes is not None:
-            numbers = pc.index_in(array, pa.array(each.classes, array.type))
-        shape = self._shapes[alias(key, index)]
-        if shape is None:
-            values, bad = np.zeros(len(array), each.dtype), np.ones(len(array), bool)
-        elif len(shape) != _depth(array.type):
-            raise DataError(f"column {each.columns[index]!r} must have rows of shape {shape}")
-        else:
-            values, bad = _values(numbers, shape, each.dtype)
-        if key == "weight":
-            bad = bad | (values < 0)
-        return values, self._allowed(bad, array, each.columns[index], key, shape)
+            array = _class_numbers(array, each)
+        values, bad = _values(array, shape, each.dtype)
+        return values, bad | (values < 0) if key == "weight" else bad
 
-    def _allowed(
-        self, bad: Mask, array: pa.Array, name: str, key: str, shape: Shape | None
-    ) -> Mask:
-        if bad.any() and not self._skip_invalid:
-            sample = array[int(bad.argmax())].as_py()
-            if self._inputs[key].ragged:
-                shape = (len(sample or ()),)
-            raise DataError(
-                f"column {name!r} holds {_fault(sample, shape, key)}. Clean or filter the rows, "
-                "or train with on_invalid='skip'"
-            )
-        return bad
+    def _error(self, sample: Any, name: str, key: str, sources: tuple[str, ...]) -> DataError:
+        each, source = self._inputs[key], sources[0]
+        shape = (len(sample or ()),) if each.ragged else self._shapes[name]
+        if len(sources) > 1:
+            pairs = zip(sources, sample, strict=True)
+            source, sample = next((s, x) for s, x in pairs if x is None or not math.isfinite(x))
+        return DataError(
+            f"column {source!r} holds {_fault(sample, shape, key, each)}. Clean or filter the "
+            "rows, or train with on_invalid='skip'"
+        )
+
+
+def _find_parts(inputs: Inputs, names: list[str]) -> dict[str, dict[str, tuple[str, ...]]]:
+    """For each key: its columns among `names`, and the user's columns that each holds."""
+    parts, given = {}, set(names)
+    for key, each in inputs.items():
+        count = len(each.columns)
+        firsts = [index for index in range(count) if alias(key, index) in given]
+        parts[key] = {alias(key, a): each.columns[a:b] for a, b in pairwise([*firsts, count])}
+    return parts
+
+
+def _class_numbers(array: pa.Array, label: Input) -> pa.Array:
+    assert label.classes is not None
+    if label.source == "string":
+        return pc.index_in(array, pa.array(label.classes, array.type))
+    numbers = pc.add(array.cast(pa.float64(), safe=False), 0.0)  # which makes 0 of -0
+    return pc.index_in(numbers, pa.array([float(each) + 0 for each in label.classes], pa.float64()))
+
+
+def _join_sparse(parts: list[Any], dtype: str) -> Ragged:
+    """Lays the parts side by side."""
+    found = [each if isinstance(each, Entries) else Entries.of(each) for each in parts]
+    offsets = np.cumsum([0, *(each.width for each in found)])
+    rows = np.concatenate([each.rows for each in found])
+    indices = np.concatenate([e.indices + at for e, at in zip(found, offsets, strict=False)])
+    values = np.concatenate([each.values for each in found], dtype=dtype)
+    return sparse_rows(found[0].count, int(offsets[-1]), rows, indices, values)
 
 
 def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
@@ -122,8 +202,6 @@ def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
 
 def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Mask]:
     """Every row's values, and a mask of the invalid rows, whose values are undefined."""
-    if pa.types.is_struct(array.type):
-        return _vectors(array, shape[0], dtype)
     if not shape:
         filled = array.fill_null(0) if array.null_count else array
         with np.errstate(over="ignore"):
@@ -132,9 +210,9 @@ def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Ma
         return values, bad | _mask(array.is_null()) if array.null_count else bad
     fits = _lengths(array) == shape[0]
     fitting = array if fits.all() else array.filter(fits)
-    inner, inner_bad = _values(fitting.flatten(), shape[1:], dtype)
-    inner = inner.reshape(len(fitting), *shape)
-    inner_bad = np.logical_or.reduce(inner_bad.reshape(len(fitting), shape[0]), axis=1)
+    inner, bad = _values(fitting.flatten(), shape[1:], dtype)
+    inner, inner_bad = inner.reshape(len(fitting), *shape), np.zeros(len(fitting), bool)
+    inner_bad[np.flatnonzero(bad) // shape[0]] = True
     if fits.all():
         return inner, inner_bad
     values, bad = np.zeros((len(array), *shape), dtype), ~fits
@@ -142,21 +220,21 @@ def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Ma
     return values, bad
 
 
-def _vectors(array: pa.StructArray, width: int, dtype: str) -> tuple[NDArray[Any], Mask]:
-    kind, size, indices, entries = array.flatten()
-    values, bad = _values(entries, (width,), dtype)  # right for the dense ones
-    sparse = _mask(pc.equal(kind, 0))
-    if not sparse.any():
-        return values, bad
-    values, bad = values.copy(), np.where(sparse, ~_mask(pc.equal(size, width)), bad)
-    chosen = sparse & ~bad
-    indices = indices.filter(chosen)
-    rows = np.repeat(np.flatnonzero(chosen), _lengths(indices))
-    numbers, not_finite = _values(entries.filter(chosen).flatten(), (), dtype)
-    values[chosen] = 0
-    values[rows, indices.flatten().to_numpy()] = numbers
+def _vectors(
+    array: pa.StructArray, width: int, dtype: str
+) -> tuple[Entries, tuple[NDArray[Any], NDArray[Any]], Mask]:
+    """The sparse Vectors' entries; the dense ones' places and values; and the invalid rows."""
+    kind, size, indices, numbers = array.flatten()
+    dense = _mask(pc.equal(kind, 1)) & (_lengths(numbers) == width)
+    sparse = _mask(pc.equal(kind, 0)) & _mask(pc.equal(size, width))
+    bad = ~(dense | sparse)
+    whole, bad[dense] = _values(numbers if dense.all() else numbers.filter(dense), (width,), dtype)
+    indices = indices.filter(sparse)
+    rows = np.repeat(np.flatnonzero(sparse), _lengths(indices))
+    values, not_finite = _values(numbers.filter(sparse).flatten(), (), dtype)
     bad[rows[not_finite]] = True
-    return values, bad
+    entries = Entries(len(array), width, rows, indices.flatten().to_numpy(), values)
+    return entries, (np.flatnonzero(dense), whole), bad
 
 
 def _common_shape(array: pa.Array) -> Shape | None:
@@ -187,11 +265,11 @@ def _mask(array: pa.BooleanArray) -> Mask:
     return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False))
 
 
-def _fault(sample: Any, shape: Shape | None, key: str) -> str:
+def _fault(sample: Any, shape: Shape | None, key: str, each: Input) -> str:
     shown = textwrap.shorten(repr(sample), 100, placeholder=" ...")
     if sample is None:
         return "a null"
-    if isinstance(sample, str):
+    if each.classes is not None and (isinstance(sample, str) or math.isfinite(sample)):
         return f"{shown}, which is no class of the training rows"
     if not isinstance(sample, list | dict):
         return f"{shown}, which is not a finite number" + (" of at least 0" * (key == "weight"))

@@ -25,14 +25,6 @@ class Input(Struct, frozen=True):
 
 Inputs = dict[str, Input]  # by the keys of `Columns`
 
-VALIDATION = "psmesh_validation"
-
-
-def alias(key: str, index: int) -> str:
-    """A plain name for a selected column, since the user's may hold dots and spaces."""
-    role, _, name = key.partition(".")
-    return f"psmesh_{role}_{name.encode().hex()}_{index}"
-
 
 def of_role(inputs: Inputs, role: str) -> Inputs:
     return {key: each for key, each in inputs.items() if role_of(key) == role}

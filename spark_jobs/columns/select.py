@@ -1,10 +1,9 @@
 """On the driver: check the named columns, and select them in the types that workers expect."""
 
-import functools
-import logging
-import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from pyspark.sql import Column, DataFrame
@@ -13,17 +12,13 @@ from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
 from ps.data.columns import role_of
-from spark_jobs.columns.inputs import VALIDATION, Input, Inputs, alias
+from spark_jobs.columns.inputs import Input, Inputs
+from spark_jobs.columns.names import alias
 from spark_jobs.columns.objects import hashable
-from spark_jobs.failures import plain_spark_errors
-
-log = logging.getLogger("psmesh")
 
 Names = str | Sequence[str]
 
 _SPARK_TYPES = {"float32": T.FloatType(), "float64": T.DoubleType(), "int64": T.LongType()}
-_MAX_CLASSES = 100_000
-_NO_TENSOR = [-1]  # which sorts before every shape
 _ENCODED = {"string": "text", "binary": "bytes"}
 
 
@@ -74,7 +69,10 @@ def check_frame(what: str, frame: object) -> None:
 def describe_inputs(
     frames: Sequence[DataFrame], named: Mapping[str, Names], float_type: str, collated: bool = False
 ) -> Inputs:
-    """Works out each named column's tensor type. `frames` begins with the training rows."""
+    """Works out each named column's tensor type. `frames` begins with the training rows.
+
+    A label of strings gets its classes later, once the rows have been read.
+    """
     inputs = {}
     for key, names in named.items():
         role, joined, columns = role_of(key), not isinstance(names, str), _listed(names)
@@ -84,7 +82,7 @@ def describe_inputs(
         is_int = not joined and role != "weight" and (flags or integers)
         made = Input(columns, joined, "int64" if is_int else float_type, types[0].simpleString())
         if role == "label" and not joined and made.source == "string":
-            made = replace(made, dtype="int64", classes=_classes(frames[0], columns[0]))
+            made = replace(made, dtype="int64", classes=())
         elif collated and not joined and role != "weight":
             objects = None if _is_numeric(types[0]) else "objects"
             made = replace(made, ragged=_ENCODED.get(made.source, objects))
@@ -92,124 +90,101 @@ def describe_inputs(
     return inputs
 
 
-def with_ragged(
-    frames: Sequence[DataFrame], inputs: Inputs, roles: Collection[str], objects: bool = False
-) -> Inputs:
-    """Marks the flat arrays of these roles that differ in length. That takes a pass over them.
+class Part(NamedTuple):
+    """One selected column: one of the user's, or an array of several that hold a number each."""
 
-    With `objects`, it also marks those that fit no tensor: nested unevenly, or holding nulls.
-    """
-    pattern = "array<.*" if objects else "array<[^<]*>"
-    lists = [
-        key
-        for key, each in inputs.items()
-        if role_of(key) in roles
-        and not (each.joined or each.ragged)
-        and re.fullmatch(pattern, each.source)
-    ]
-    if not lists:
-        return inputs
+    name: str
+    fields: list[T.StructField]
+    kind: T.DataType | None  # of each field, once it is cast. None for Python objects
 
-    def measures(frame: DataFrame) -> list[Column]:
-        fields = [find(frame, inputs[key].columns[0]) for key in lists]
-        shapes = [_shape(quoted(f.name), f.dataType, objects) for f in fields]
-        return [shape.alias(f"shape_{i}") for i, shape in enumerate(shapes)]
-
-    rows = functools.reduce(DataFrame.union, [frame.select(measures(frame)) for frame in frames])
-    with plain_spark_errors():
-        (ends,) = rows.select(
-            [F.array(F.min(name), F.max(name)) for name in rows.columns]
-        ).collect()
-    found = dict(inputs)
-    for key, (least, most) in zip(lists, ends, strict=True):
-        nested = inputs[key].source.startswith("array<array")
-        if least == _NO_TENSOR or (nested and least != most):
-            found[key] = replace(inputs[key], ragged="objects")
-            log.warning(
-                "column %r holds nulls or uneven arrays inside its rows, so collate gets it as "
-                "lists, not as tensors",
-                str(inputs[key]),
-            )
-        elif least != most:
-            found[key] = replace(inputs[key], ragged="numbers")
-    return found
+    def column(self) -> Column:
+        first = self.fields[0]
+        if self.kind is None:
+            return hashable(quoted(first.name), first.dataType).alias(self.name)
+        if len(self.fields) == 1:
+            return quoted(first.name).cast(self.kind).alias(self.name)
+        # As one expression, since each call of Spark's takes about a millisecond.
+        cast = (f"cast({_quote(each.name)} as {self.kind.simpleString()})" for each in self.fields)
+        return F.expr(f"array({', '.join(cast)})").alias(self.name)
 
 
-def _shape(column: Column, kind: T.DataType, inside: bool) -> Column:
-    """A row's shape; null for a null row. With `inside`, `_NO_TENSOR` if it has none."""
-    if not isinstance(kind, T.ArrayType):
-        return F.array(F.lit(0))
-    shape, nothing = F.array(F.array_size(column)), F.lit(_NO_TENSOR)
-    if inside and isinstance(kind.elementType, T.ArrayType):
-        inner = F.array_distinct(F.transform(column, lambda x: _shape(x, kind.elementType, True)))
-        uneven = (F.array_size(inner) > 1) | F.array_contains(inner, nothing)
-        shape = F.when(uneven, nothing).otherwise(F.concat(shape, F.flatten(inner)))
-    if inside and kind.containsNull:
-        shape = F.when(F.exists(column, lambda x: x.isNull()), nothing).otherwise(shape)
-    return F.when(column.isNotNull(), shape)
+def select_parts(frame: DataFrame, inputs: Inputs) -> list[Part]:
+    parts = []
+    for key, wanted in inputs.items():
+        found = enumerate(find_all(frame, wanted.columns))
+        for packs, run in itertools.groupby(found, lambda each: _packs(each[1])):
+            listed = list(run)
+            for index, field in listed[: 1 if packs else None]:
+                fields = [field for _, field in listed] if packs else [field]
+                parts.append(Part(alias(key, index), fields, _cast_type(field, key, wanted)))
+    return parts
 
 
 def selection(frame: DataFrame, inputs: Inputs) -> list[Column]:
-    return [
-        _convert(find(frame, name), key, wanted).alias(alias(key, index))
-        for key, wanted in inputs.items()
-        for index, name in enumerate(wanted.columns)
-    ]
+    return [part.column() for part in select_parts(frame, inputs)]
 
 
-def tagged_rows(
-    train: DataFrame, validation: DataFrame | float | None, inputs: Inputs, seed: int
-) -> DataFrame:
-    """Training and validation rows in one DataFrame, so that one task receives both."""
-    rows = train.select(selection(train, inputs))
-    if isinstance(validation, float):  # chosen by content, so the same rows on any cluster
-        draw = F.pmod(F.xxhash64(F.lit(seed), *rows.columns), F.lit(1 << 30))
-        return rows.withColumn(VALIDATION, draw < validation * (1 << 30))
-    if validation is None:
-        return rows.withColumn(VALIDATION, F.lit(False))
-    held = validation.select(selection(validation, inputs))
-    names = [name for each in inputs.values() for name in each.columns]
-    for name, (_, ours), (_, theirs) in zip(names, rows.dtypes, held.dtypes, strict=True):
-        if ours != theirs:
-            raise DataError(f"column {name!r} is {ours} for training, but {theirs} for validation")
-    return rows.withColumn(VALIDATION, F.lit(False)).union(held.withColumn(VALIDATION, F.lit(True)))
+def select_named(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    """Selects columns as they are. `selectExpr` is much the faster for many."""
+    select = frame.selectExpr if all(map(_suits_sql, names)) else frame.select
+    return select(*map(_quote, names))
 
 
 def find(frame: DataFrame, name: str) -> T.StructField:
-    """Finds a column by name, in any letter case. Unlike in Spark, a dot is just a character."""
-    fields = frame.schema.fields
-    found = [f for f in fields if f.name == name] or [
-        f for f in fields if f.name.lower() == name.lower()
-    ]
-    if not found:
-        raise checks.unknown("column", name, frame.columns)
-    if len(found) > 1:
-        raise DataError(f"{len(found)} columns are called {name!r}: rename or drop all but one")
-    return found[0]
+    return find_all(frame, [name])[0]
+
+
+def find_all(frame: DataFrame, names: Sequence[str]) -> list[T.StructField]:
+    """Finds columns by name, in any letter case. Unlike in Spark, a dot is just a character."""
+    known = defaultdict(list)
+    for field in frame.schema.fields:
+        known[field.name.lower()].append(field)
+    fields = []
+    for name in names:
+        alike = known[name.lower()]
+        if not (found := [field for field in alike if field.name == name] or alike):
+            raise checks.unknown("column", name, frame.columns)
+        if len(found) > 1:
+            raise DataError(f"{len(found)} columns are called {name!r}: rename or drop all but one")
+        fields += found
+    return fields
 
 
 def quoted(name: str) -> Column:
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(_quote(name))
 
 
-def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
-    column, kind, leaf = quoted(field.name), field.dataType, _leaf(field.dataType)
+def _quote(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _suits_sql(name: str) -> bool:
+    """Spark's parser would take `${x}` for a variable, even in quotes."""
+    return "${" not in name
+
+
+def _packs(field: T.StructField) -> bool:
+    return isinstance(field.dataType, T.NumericType | T.BooleanType) and _suits_sql(field.name)
+
+
+def _cast_type(field: T.StructField, key: str, wanted: Input) -> T.DataType | None:
+    kind, leaf = field.dataType, _leaf(field.dataType)
     problem = None
     if wanted.classes is not None:
         if wanted.source == "string" == kind.simpleString():
-            return column
+            return kind
         if wanted.source != "string" and isinstance(kind, T.NumericType | T.BooleanType):
-            return column.cast("double").cast("string")
+            return T.DoubleType()
         problem = (
             f"the model was trained on {'strings' if wanted.source == 'string' else 'numbers'}"
         )
     elif wanted.ragged in _ENCODED.values():
         if kind.simpleString() == wanted.source:
-            return column
+            return kind
         problem = f"the model was trained on {wanted.source}"
     elif wanted.ragged == "objects":
         if kind.simpleString().partition("<")[0] == wanted.source.partition("<")[0]:  # any fields
-            return hashable(column, kind)
+            return None
         problem = f"the model was trained on {wanted.source}"
     elif wanted.ragged and not (isinstance(kind, T.ArrayType) and kind.elementType == leaf):
         problem = "the model was trained on lists"
@@ -218,23 +193,14 @@ def _convert(field: T.StructField, key: str, wanted: Input) -> Column:
     elif wanted.dtype == "int64" and not isinstance(leaf, T.IntegralType | T.BooleanType):
         problem = "the model was trained on whole numbers"
     elif kind.simpleString() == "vector":
-        return column
+        return kind
     elif not _is_numeric(kind):
         problem = "it must hold numbers, booleans, arrays of them or Vectors"
         if not wanted.joined:
             problem += ", unless a collate function makes tensors of it"
     if problem:
         raise DataError(f"column {field.name!r} has type {kind.simpleString()}, but {problem}")
-    return column.cast(_with_leaf(kind, _SPARK_TYPES[wanted.dtype]))
-
-
-def _classes(frame: DataFrame, name: str) -> tuple[str, ...]:
-    distinct = frame.select(quoted(find(frame, name).name).alias("class")).dropna().distinct()
-    with plain_spark_errors():
-        rows = distinct.take(_MAX_CLASSES + 1)
-    if len(rows) > _MAX_CLASSES:
-        raise DataError(f"column {name!r} holds over {_MAX_CLASSES:,} strings: are they classes?")
-    return tuple(sorted(row[0] for row in rows))
+    return _with_leaf(kind, _SPARK_TYPES[wanted.dtype])
 
 
 def _is_numeric(kind: T.DataType) -> bool:

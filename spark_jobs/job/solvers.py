@@ -1,6 +1,5 @@
 """A job whose [train] names a `solver`. Its model follows from the rows."""
 
-import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +16,12 @@ from ps.spec import TrainSpec
 from ps.state.stopping import Convergence
 from ps.step.losses import OWN
 from spark_jobs.columns import select
-from spark_jobs.columns.inputs import Input, Inputs, alias
+from spark_jobs.columns.inputs import Inputs
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.job.file import Tables
 from spark_jobs.job.settings import SOLVER_KEYS, read_settings
+from spark_jobs.loading.findings import numeric_classes
+from spark_jobs.loading.summary import Summary
 from spark_jobs.result import Result
 from spark_jobs.scoring.builders import Builder
 from spark_jobs.trainer import SETTINGS, Trainer
@@ -119,28 +120,23 @@ class _Solving(Trainer):
         inputs = super()._describe(df, validation)
         inputs["features"] = replace(inputs["features"], dtype="float64")
         if self._spec.objective.is_binary:
-            inputs["label"] = _two_classes(
-                df, inputs if self._skip_invalid else {}, inputs["label"]
-            )
+            label = inputs["label"]
+            if label.joined or label.source.startswith(("array", "vector")):
+                raise SettingsError(f"newton takes a label of one value a row, and {label} is not")
+            inputs["label"] = replace(label, dtype="int64", classes=())
         return inputs
 
-
-def _two_classes(rows: DataFrame, needed: Inputs, label: Input) -> Input:
-    """Any two values will do, such as libsvm's -1 and 1. Rows that lack a `needed` are left out."""
-    if label.joined or label.source.startswith(("array", "vector")):
-        raise SettingsError(f"newton takes a label of one value a row, and {label} is not")
-    classes = label.classes
-    if classes is None:
-        selection = select.selection(rows, needed | {"label": replace(label, classes=())})
-        with plain_spark_errors():
-            found = rows.select(selection).dropna().select(alias("label", 0)).distinct().take(6)
-        classes = tuple(
-            sorted((row[0] for row in found if math.isfinite(float(row[0]))), key=float)
-        )
-    if len(classes) != 2:
-        shown = ", ".join(classes[:3]) + ", ..." * (len(classes) > 3) or "no value"
-        raise DataError(f"newton needs two classes, but column {str(label)!r} holds {shown}")
-    return replace(label, dtype="int64", classes=classes)
+    def _complete(self, inputs: Inputs, summary: Summary) -> Inputs:
+        """Any two values will do as Newton's classes, such as libsvm's -1 and 1."""
+        inputs = super()._complete(inputs, summary)
+        if not self._spec.objective.is_binary:
+            return inputs
+        label = inputs["label"]
+        classes = label.classes or numeric_classes(summary)
+        if len(classes) != 2:
+            shown = ", ".join(classes[:3]) + ", ..." * (len(classes) > 3) or "no value"
+            raise DataError(f"newton needs two classes, but column {str(label)!r} holds {shown}")
+        return inputs | {"label": replace(label, classes=classes)}
 
 
 def _name_values(rows: DataFrame, role: str, columns: object) -> list[str]:
@@ -149,9 +145,8 @@ def _name_values(rows: DataFrame, role: str, columns: object) -> list[str]:
         raise SettingsError(
             f"a solver's {role} must be a column or a list of them, not {columns!r}"
         )
-    names = []
-    for column in [columns] if isinstance(columns, str) else columns:
-        field = select.find(rows, column)
+    names, listed = [], [columns] if isinstance(columns, str) else columns
+    for column, field in zip(listed, select.find_all(rows, listed), strict=True):
         if field.dataType.simpleString().startswith(("array", "vector")):
             names += [f"{column}[{i}]" for i in range(_width(rows, field.name))]
         else:

@@ -12,20 +12,21 @@ from functools import partial
 from typing import Any
 
 from py4j.protocol import Py4JError
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
-from ps import DataError, Mesh, MeshError
+from ps import Mesh, MeshError
 from ps.coordinator.launcher import Report
 from ps.coordinator.world import Lost, Member
+from ps.data.slices import divide
 from ps.node.ticket import Ticket
 from spark_jobs import failures, spark_internals
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
 from spark_jobs.launch.jobs import SparkJob, Work, end_all
-from spark_jobs.launch.python import map_batches
-from spark_jobs.launch.task import MEMBER, node_task
+from spark_jobs.launch.python import run_task
+from spark_jobs.launch.task import node_task
+from spark_jobs.loading.blocks import SLICES
+from spark_jobs.loading.dealing import DealtRows
 
 log = logging.getLogger("psmesh")
 
@@ -33,12 +34,12 @@ _PREPARE = -1  # the job that deals out the rows, where a rank would stand
 
 
 class SparkLauncher:
-    def __init__(self, rows: DataFrame, decoder: Decoder, mesh: Mesh, batch_size: int) -> None:
+    def __init__(self, rows: DealtRows, decoder: Decoder, mesh: Mesh, batch_size: int) -> None:
         self._rows = rows
         self._decoder = decoder
         self._mesh = mesh
         self._batch_size = batch_size
-        self._context: Any = rows.sparkSession.sparkContext
+        self._context: Any = rows.context
         self._lock = threading.RLock()
         self._current: dict[int, SparkJob] = {}  # by rank
         self._jobs: list[SparkJob] = []
@@ -55,10 +56,10 @@ class SparkLauncher:
         self._ticket = ticket
         self._report = report
 
-    def launch(self, workers: int, servers: int, incarnation: int) -> None:
+    def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
         with self._lock:
             ended = self._cancel(*self._current)
-            work = partial(self._prepare, workers, servers, incarnation)
+            work = partial(self._prepare, workers, servers, incarnation, deal_again)
             self._start(_PREPARE, "rows", work, ended)
 
     def replace(self, member: Member) -> None:
@@ -97,45 +98,37 @@ class SparkLauncher:
             job.cancel()
         return jobs
 
-    def _prepare(self, workers: int, servers: int, incarnation: int, job: SparkJob) -> None:
+    def _prepare(
+        self, workers: int, servers: int, incarnation: int, deal_again: bool, job: SparkJob
+    ) -> None:
         try:
             self._queued = True
             available = slots.TaskSlots.of(self._context)
             slots.GATE.enter(self, workers, servers, available, job.cancelled)
             self._queued = False
-            # By content, so that a row goes to the same worker however the source is split.
-            dealt = self._rows.repartition(workers, F.xxhash64(*self._rows.columns))
-            # One RDD serves every node's job, so the work before the shuffle is done once.
-            rdd = self._tasks(dealt, self._decoder)
-            if rdd.getNumPartitions() != workers:  # Spark has found that there is nothing to deal
-                raise DataError("the training data has no rows")
-            partitions = [(rdd, i) for i in range(workers)] + self._server_partitions(servers)
+            if deal_again:
+                self._rows.deal(job)
+            sizes = [self._rows.summary.sizes[number] for number in range(SLICES)]
             self._context.removeJobTag(job.tag)  # or the nodes' jobs would inherit it
             with self._lock:
                 if not job.cancelled.is_set():
-                    self._partitions = partitions
-                    for rank in range(len(partitions)):
+                    self._spans = divide(sizes, [1] * workers)
+                    for rank in range(workers + servers):
                         self.replace(Member(rank, incarnation))
         except Exception as error:
             if not job.cancelled.is_set():
                 self._report(error if isinstance(error, MeshError) else failures.translate(error))
 
-    def _tasks(self, rows: DataFrame, decoder: Decoder | None, profile: Any = None) -> Any:
-        task = partial(node_task, self._ticket, decoder)
-        return spark_internals.java_rdd(map_batches(rows, task, "nothing boolean"), profile)
-
-    def _server_partitions(self, servers: int) -> list[tuple[Any, int]]:
-        if not servers:
-            return []
-        rows = self._rows.sparkSession.range(servers, numPartitions=servers)
-        rdd = self._tasks(rows, None, slots.profile_without_gpu(self._context))
-        return [(rdd, i) for i in range(servers)]
-
     def _run_node(self, member: Member, job: SparkJob) -> None:
         outcome: Lost | Exception = Lost(member, "its task ended")
         try:
-            self._context.setLocalProperty(MEMBER, f"{member.rank} {member.incarnation}")
-            spark_internals.run_partition(self._context, *self._partitions[member.rank])
+            if member.rank < len(self._spans):
+                span, profile = self._spans[member.rank], None
+            else:
+                span, profile = None, slots.profile_without_gpu(self._context)
+            dealt = self._rows.summary.totals
+            task = partial(node_task, self._ticket, member, span, dealt, self._decoder)
+            run_task(self._rows.blocks(span.slices if span else ()), task, profile)
         except Exception as error:
             if failures.is_transient(error):
                 outcome = Lost(member, failures.summary(error))

@@ -14,7 +14,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructType
 
 from spark_jobs.launch.slots import has_executors, is_local
-from spark_jobs.spark_internals import task_python
+from spark_jobs.spark_internals import build_rdd, task_python
 
 RecordBatches = Iterable[pa.RecordBatch]
 BatchFunction = Callable[[RecordBatches], Iterator[pa.RecordBatch]]
@@ -23,9 +23,21 @@ OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager
 _SWAPPING = threading.Lock()
 
 
-def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | str) -> DataFrame:
-    with _our_python(frame):
-        return frame.mapInArrow(lambda batches: function(batches), schema)
+def map_batches(
+    frame: DataFrame, function: BatchFunction, schema: StructType | str, profile: Any = None
+) -> DataFrame:
+    options = {"profile": profile} if profile else {}
+    with _our_python(frame.sparkSession.sparkContext):
+        return frame.mapInArrow(lambda batches: function(batches), schema, **options)
+
+
+def run_task(rdd: Any, function: Callable[[Any], Iterable[Any]], profile: Any = None) -> list[Any]:
+    """Runs `function` on an RDD's partitions, as a Spark job of its own."""
+    mapped = rdd.mapPartitions(function)
+    with _our_python(rdd.context):
+        build_rdd(mapped)
+    results: list[Any] = (mapped.withResources(profile) if profile else mapped).collect()
+    return results
 
 
 def map_rows(
@@ -52,7 +64,7 @@ def map_rows(
         return (made.to_pandas() for made in function(given))
 
     udfs: Any = F
-    with _our_python(frame):
+    with _our_python(frame.sparkSession.sparkContext):
         if hasattr(F, "arrow_udf"):  # from PySpark 4.1
             udf = udfs.arrow_udf(on_arrow, schema)
         else:
@@ -62,9 +74,8 @@ def map_rows(
 
 
 @contextmanager
-def _our_python(frame: DataFrame) -> Iterator[None]:
+def _our_python(context: Any) -> Iterator[None]:
     """Gives local tasks this interpreter, since the `python3` on PATH may lack psmesh."""
-    context = frame.sparkSession.sparkContext
     ours = is_local(context) and "PYSPARK_PYTHON" not in os.environ
     variables = {} if has_executors(context) else {OWNS_HOST: "1"}
     with _SWAPPING, task_python(context, sys.executable if ours else None, variables):

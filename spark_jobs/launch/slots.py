@@ -76,6 +76,26 @@ def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
     return ResourceProfileBuilder().require(cpus).build
 
 
+def profile_for_loading(context: SparkContext) -> ResourceProfile | None:
+    """Tasks of one core and no GPU, if the default ones would leave cores idle.
+
+    PySpark 3 and `local[N]` cannot, and dynamic allocation would start executors for them.
+    """
+    conf = context.getConf()
+    cpus, gpus = (float(conf.get(f"spark.task.{k}") or 0) for k in ("cpus", "resource.gpu.amount"))
+    able = (
+        has_executors(context) and not is_dynamic(context) and not context.version.startswith("3.")
+    )
+    if not able or (cpus <= 1 and not gpus):
+        return None
+    return ResourceProfileBuilder().require(TaskResourceRequests().cpus(1)).build
+
+
+def check_slots(context: SparkContext, mesh: Mesh) -> None:
+    """Refuses a mesh that can never fit."""
+    choose_workers(context, mesh, batch_size=1, resumed=1)
+
+
 def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
     slots = TaskSlots.of(context)
     deadline = time.monotonic() + mesh.start_timeout
@@ -117,6 +137,9 @@ class Gate:
                 self._changed.wait(0.2)
             self._taken[fit] = workers, servers
             self._changed.notify_all()
+
+    def is_taken(self) -> bool:
+        return bool(self._taken)
 
     def leave(self, fit: object) -> None:
         with self._changed:

@@ -3,37 +3,45 @@
 import os
 import shutil
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import torch
 from pyspark import TaskContext
 
-from ps.data.spool import Chunk
+from ps.coordinator.world import Member
+from ps.data.columns import take_rows
+from ps.data.slices import Span
+from ps.data.spool import Assignment, Chunk
 from ps.node.device import gpu_in_turn, releasing_gpu
 from ps.node.process import run_node
 from ps.node.ticket import Seat, Ticket
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.columns.inputs import VALIDATION
+from spark_jobs.columns.names import VALIDATION
 from spark_jobs.launch.python import OWNS_HOST
-
-# Every launch of a rank runs the same closure, so it learns which it is from its job.
-MEMBER = "psmesh.member"
+from spark_jobs.loading.blocks import in_threads, read_blocks
 
 
 def node_task(
-    ticket: Ticket, decoder: Decoder | None, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    """Runs one node in this task. With no `decoder`, it is a server without a worker."""
-    context = TaskContext.get()
-    assert context is not None
-    rank, incarnation = map(int, (context.getLocalProperty(MEMBER) or "").split())
-    seat = take_seat(rank, incarnation)
-    if decoder is None:  # as on a cluster, where a server asks for none
-        seat = replace(seat, gpu=None)
-    with releasing_gpu():
-        run_node(ticket, seat, _chunks(decoder, batches) if decoder else None)
+    ticket: Ticket,
+    member: Member,
+    span: Span | None,
+    dealt: Mapping[int, int],
+    decoder: Decoder,
+    blocks: Iterable[bytes],
+) -> Iterator[None]:
+    """Runs one node in this task. With no `span`, it is a server without a worker."""
+    parts = in_threads(partial(_chunks, decoder), read_blocks(blocks))
+    with releasing_gpu(), restoring_threads(), closing(parts):
+        seat = take_seat(*member)
+        if span is None:  # as on a cluster, where a server asks for none
+            seat = replace(seat, gpu=None)
+        run_node(ticket, seat, span and Assignment(span, chain.from_iterable(parts), dealt))
     yield from ()
 
 
@@ -54,6 +62,16 @@ def _emptiest_disk() -> str | None:
     return max(folders, key=lambda folder: shutil.disk_usage(folder).free, default=None)
 
 
+@contextmanager
+def restoring_threads() -> Iterator[None]:
+    """Undoes `claim_resources` for whatever Spark runs next in this Python worker."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def claim_resources(turn: int) -> str | None:
     """Use as many threads as the task has cores, and return the address of its GPU.
 
@@ -70,12 +88,13 @@ def claim_resources(turn: int) -> str | None:
     return gpu_in_turn(turn)
 
 
-def _chunks(decoder: Decoder, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:
-    for batch, valid, columns in decoder(batches):
-        yield Chunk({}, skipped=int((~valid).sum()))
+def _chunks(decoder: Decoder, given: tuple[int, pa.RecordBatch]) -> list[Chunk]:
+    number, chunks = given[0], []
+    for batch, valid, columns in decoder([given[1]]):
+        chunks.append(Chunk({}, skipped=int((~valid).sum()), slice=number))
         held = batch[VALIDATION].to_numpy(zero_copy_only=False)[valid]
         for validation, chosen in ((False, ~held), (True, held)):
-            if chosen.all():
-                yield Chunk(columns, validation)
-            elif chosen.any():
-                yield Chunk({role: values[chosen] for role, values in columns.items()}, validation)
+            if chosen.any():
+                rows = columns if chosen.all() else take_rows(columns, np.flatnonzero(chosen))
+                chunks.append(Chunk(rows, validation, slice=number))
+    return chunks

@@ -80,6 +80,7 @@ def _totals(records: Sequence[Record]) -> dict[str, str]:
     totals = {
         "epochs": _figure(number(records[-1].get("epoch")) or 0),
         "steps": _figure(total(records, "steps")),
+        "time to load": _duration(total(records, "load_seconds")),
         "time in steps": _duration(seconds),
         "rows a second": _figure(total(records, "rows") / seconds if seconds else 0),
         "exchanged": decimal(int(total(records, "bytes_sent"))),

@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import os
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -37,16 +38,25 @@ class ModelBroadcast:
     path: tuple[str, ...] = field(compare=False)
 
     @classmethod
-    def of(cls, trained: TrainedModel, context: SparkContext) -> "ModelBroadcast":
+    def of(cls, trained: TrainedModel, context: SparkContext, lasting: bool) -> "ModelBroadcast":
+        """A `lasting` one serves DataFrames, which may be computed at any later time.
+
+        Executors drop it when the model goes or changes, and fetch it again if they must. Spark
+        removes the driver's copy after the last DataFrame. The caller destroys any other.
+        """
         model, found, tables = skeleton(trained.model), find_tables(trained.model), None
         if large := large_tables(trained.model):
             put_tables(model, {name: stand_in(name, found[name]) for name in large})
             tables = _share(large, context)
         pickled = pickle_code(replace(trained, model=model, history=[], cache={}))
         digest = hashlib.sha256(pickled).hexdigest()
+        if not lasting:
+            return cls(digest, tables, context.broadcast(pickled), module_path())
         if trained.cache.get("sent", [None])[0] != (key := (context.applicationId, digest)):
-            trained.cache["sent"] = key, context.broadcast(pickled)
-        return cls(digest, tables, trained.cache["sent"][1], module_path())
+            made = cls(digest, tables, context.broadcast(pickled), module_path())
+            weakref.finalize(made, _unpersist, made.pickled).atexit = False
+            trained.cache["sent"] = key, made
+        return replace(trained.cache["sent"][1], tables=tables)  # type: ignore[no-any-return]
 
     @contextmanager
     def open(self) -> Iterator[tuple[TrainedModel, Forward]]:
@@ -65,6 +75,11 @@ class ModelBroadcast:
         finally:
             if device.type == "cuda":
                 model.to_empty(device="meta")
+
+
+def _unpersist(broadcast: "Broadcast[bytes]") -> None:
+    with suppress(Exception):  # then Spark has stopped
+        broadcast.unpersist()
 
 
 @functools.cache  # so that a process keeps to one GPU

@@ -1,12 +1,15 @@
 """On the driver: the DataFrames of `predict` and `evaluate`."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from py4j.protocol import Py4JError
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -40,10 +43,11 @@ def predict(
 ) -> DataFrame:
     """Adds predictions, and with `raw` the model's own output. `prefix` begins each new name."""
     inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
-    columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs)
+    columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs, lasting=True)
     sample = _sample_output(trained, frame, scorer)
     meaning = _settled(trained, sample)
-    schema = predictions(sample, meaning, raw, None).schema
+    made = predictions(sample, meaning, raw, None)
+    schema, width = made.schema, made.nbytes // len(made)
     schema = widened(schema) if meaning.wide else schema
     added = {prefix + name: F.col(_SCORES)[name] for name in schema.names}
     if taken := [name for name in frame.columns if name.lower() in added]:
@@ -51,9 +55,9 @@ def predict(
     types = from_arrow_schema(schema)
     if meaning.classifies and types["prediction"].dataType == T.DoubleType():
         added[prefix + "prediction"] = _as_label(added[prefix + "prediction"], label)
-    scores = map_rows(frame, columns, partial(scorer.predict, meaning, raw, schema), types)
-    made = [column.alias(name) for name, column in added.items()]
-    return frame.select("*", scores.alias(_SCORES)).select("*", *made).drop(_SCORES)
+    scores = map_rows(frame, columns, partial(scorer.predict, meaning, raw, schema, width), types)
+    named = [column.alias(name) for name, column in added.items()]
+    return frame.select("*", scores.alias(_SCORES)).select("*", *named).drop(_SCORES)
 
 
 def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
@@ -67,7 +71,12 @@ def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
         if found.classes is None:
             inputs["label"] = replace(label, dtype=found.dtype)
     rows = frame.select(selection(frame, inputs))
-    parts = _ask("evaluation", _scorer(trained, frame, inputs).evaluate, rows)
+    scorer = _scorer(trained, frame, inputs, lasting=False)
+    try:
+        parts = _ask("evaluation", scorer.evaluate, rows)
+    finally:
+        with suppress(Py4JError):  # then the JVM is gone
+            scorer.broadcast.pickled.destroy()
     scores = Scores(trained.objective, trained.metrics).merge(parts)
     if not scores:
         raise DataError("there are no valid rows to evaluate")
@@ -90,12 +99,12 @@ def _features(trained: TrainedModel, frame: DataFrame) -> Inputs:
     return {key: each for key, each in features.items() if key not in absent} or features
 
 
-def _scorer(trained: TrainedModel, frame: DataFrame, inputs: Inputs) -> Scorer:
+def _scorer(trained: TrainedModel, frame: DataFrame, inputs: Inputs, lasting: bool) -> Scorer:
     if trained.usage.collated and trained.collate is None:
         raise SettingsError(
             "the model was trained with collate, which was not loaded: pass collate= to load"
         )
-    return Scorer(ModelBroadcast.of(trained, frame.sparkSession.sparkContext), inputs)
+    return Scorer(ModelBroadcast.of(trained, frame.sparkSession.sparkContext, lasting), inputs)
 
 
 def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) -> list[bytes]:
@@ -143,7 +152,9 @@ def _settled(trained: TrainedModel, sample: ModelOutput) -> Meaning:
 
 def _as_label(number: Column, label: Input | None) -> Column:
     if label and label.classes is not None:
-        named = F.get(F.lit(list(label.classes)), number.cast("int"))
+        # As one literal, which Spark parses once. A list takes a call for each class.
+        classes = F.from_json(F.lit(json.dumps(label.classes)), "array<string>")
+        named = F.get(classes, number.cast("int"))
         return named if label.source == "string" else named.cast("double").cast(label.source)
     if label and label.shape == () and not label.ragged:
         return number.cast(label.source)

@@ -17,11 +17,13 @@ from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.inputs import Inputs, make_feed
 from spark_jobs.launch.python import RecordBatches
+from spark_jobs.launch.task import restoring_threads
 from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.predictions import conform, predictions, row_outputs
 from spark_jobs.scoring.saved import TrainedModel
 
 ANSWER = "answer binary, kind string, text string"
+_OUTPUT_BYTES = 16 << 20  # of the predictions that are made at once
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,20 @@ class Scorer:
     inputs: Inputs  # those that the batches hold
 
     def predict(
-        self, meaning: Meaning, raw: bool, schema: pa.Schema, batches: RecordBatches
+        self, meaning: Meaning, raw: bool, schema: pa.Schema, width: int, batches: RecordBatches
     ) -> Iterator[pa.RecordBatch]:
-        """Yields predictions for the batches. A skipped row gets nulls."""
-        with releasing_gpu(), self.broadcast.open() as (trained, forward):
+        """Yields predictions, of about `width` bytes a row. A skipped row gets nulls."""
+        with releasing_gpu(), restoring_threads(), self.broadcast.open() as (trained, forward):
             classes = label.classes if (label := trained.usage.inputs.get("label")) else None
-            for _, valid, columns in Decoder(self.inputs, trained.usage.skip_invalid)(batches):
+            decoder = Decoder(self.inputs, trained.usage.skip_invalid)
+            decoder.most_rows = max(1, _OUTPUT_BYTES // width)
+            for _, valid, columns in decoder(batches):
                 outcomes = self._run(trained, forward, columns)
                 found = (row_outputs(each.output, each.rows, meaning) for each in outcomes)
                 parts = [predictions(each, meaning, raw, classes) for each in found]
                 made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
+                if made.nbytes > 2 * _OUTPUT_BYTES:  # these rows gave more than the sample did
+                    decoder.most_rows = max(1, len(made) * _OUTPUT_BYTES // made.nbytes)
                 if not valid.all():
                     made = made.take(pa.array(valid.cumsum() - 1, mask=~valid))
                 yield from made.combine_chunks().to_batches()
@@ -79,7 +85,7 @@ def answer(
 ) -> Iterator[pa.RecordBatch]:
     """Runs `work`, and yields its result or its error as a row, which Spark does not wrap."""
     packed, kind, text = b"", "", ""
-    with releasing_gpu():
+    with releasing_gpu(), restoring_threads():
         try:
             packed = work(batches)
         except Exception as error:

@@ -25,12 +25,7 @@ class OnGpus(ProcessLauncher):
     """
 
     def __init__(self, rows, workers, prepare=None):
-        def source(rank, workers):
-            if prepare:
-                prepare()
-            return rows(rank, workers)
-
-        super().__init__(source, workers)
+        super().__init__(rows, workers, prepare=lambda rank: prepare and prepare())
 
     def start(self, member):
         self._gpu = f"cuda:{(-1 - member.rank) % torch.cuda.device_count()}"

@@ -10,8 +10,6 @@ from torch import nn
 from ps import SettingsError
 from ps.coordinator.processes import ProcessLauncher
 from ps.coordinator.world import Pace
-from ps.data.batches import EpochOrder
-from ps.data.spool import spool_partition
 from tests.mesh.test_exactness import Wide, check, normalised
 from tests.simulator.scenario import PAIRS
 from tests.support.faults import Saboteur, adam, cosine, eventually, fragile
@@ -24,6 +22,7 @@ from tests.support.mesh import (
     mlp,
     recoveries,
     sgd,
+    shares,
     train,
 )
 
@@ -120,15 +119,12 @@ def diloco(model, rows, workers, steps, rate, momentum, optimizer):
     replicas = [copy.deepcopy(model) for _ in range(workers)]
     inner = [optimizer(replica) for replica in replicas]
     schedulers = [cosine(each, 16) for each in inner]
-    spools = [spool_partition(Rows(rows)(rank, workers)).training for rank in range(workers)]
+    epochs = {epoch: list(shares(rows, workers, 30, epoch)) for epoch in (1, 2)}
     for epoch, start in [(epoch, start) for epoch in (1, 2) for start in range(0, 8, steps)]:
         for rank, replica in enumerate(replicas):
             replica.load_state_dict(model.state_dict())
-            batches = EpochOrder([len(s) for s in spools], rank, 30, 0, epoch)
             for step in range(start, min(start + steps, 8)):
-                features, label = map(
-                    torch.from_numpy, spools[rank].take(batches.rows(step)).values()
-                )
+                features, label = map(torch.from_numpy, epochs[epoch][step][rank].values())
                 replica.zero_grad()
                 nn.functional.cross_entropy(replica(features), label).backward()
                 inner[rank].step()

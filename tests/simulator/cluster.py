@@ -9,7 +9,7 @@ from ps.coordinator.world import Lost, Member, Recalled, Received, Schedule, Tic
 from ps.mesh import topology_of
 from ps.state.progress import Progress
 from tests.simulator.clock import Clock
-from tests.simulator.host import Host, gradient
+from tests.simulator.host import SLICES, Host, gradient
 
 
 class Cluster:
@@ -18,6 +18,7 @@ class Cluster:
         self.clock = Clock(self.random)
         self.schedule = schedule
         self.rows = rows
+        self.sizes = [len(range(i, rows, SLICES)) for i in range(SLICES)]
         self.steps = -(-rows // schedule.batch_size)
         self.clip_norm = clip_norm
         self.log = []
@@ -137,7 +138,7 @@ class Cluster:
     def now(self):
         return self.clock.now
 
-    def launch(self, workers, incarnation):
+    def launch(self, workers, incarnation, deal_again):
         for node in self.nodes.values():
             node.alive = False
         self.nodes, self.workers, self.withheld = {}, workers, 0
@@ -176,20 +177,21 @@ class Cluster:
         return ""
 
     def recall(self, row_counts):
-        for progress, plan, stored, parts in reversed(self.checkpoints):
-            if stored == row_counts:
-                self.fired["from a checkpoint"] += 1
-                return Recalled(progress, plan, lambda _, rank, parts=parts: parts[rank])
-            if not progress.step:
-                self.fired["with other workers"] += 1
-                return self.fresh(progress, self.weights(parts))
-        return self.fresh(Progress(), 0)
+        if not self.checkpoints:
+            return self.divided(Progress(), 0, 0)
+        progress, plan, stored, parts = self.checkpoints[-1]
+        assert stored == row_counts
+        self.fired[
+            "from a checkpoint" if plan.workers == self.workers else "with other workers"
+        ] += 1
+        return self.divided(progress, self.weights(parts), sum(n for _, n in parts.values()))
 
     @staticmethod
-    def fresh(progress, weights):
-        return Recalled(
-            progress, None, lambda plan, rank: ({i: weights for i, _ in plan.owned(rank)}, 0)
-        )
+    def divided(progress, weights, rows_trained):
+        def part(plan, rank):
+            return {i: weights for i, _ in plan.owned(rank)}, 0 if rank else rows_trained
+
+        return Recalled(progress, None, part)
 
     def write_checkpoint(self, snapshot, progress, plan, row_counts):
         self.store(self.driver, snapshot, "manifest", (progress, plan, row_counts))

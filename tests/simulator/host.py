@@ -4,10 +4,13 @@ import torch
 
 from ps import messages as m
 from ps.codecs.feedback import NoFeedback
+from ps.coordinator.processes import even_spans
 from ps.exchange.exchange import Exchange
 from ps.mesh import strategy_of
 from ps.node.machine import Node
 from ps.tensors.side_stream import SideStream
+
+SLICES = 4
 
 
 def gradient(epoch, row):
@@ -19,7 +22,8 @@ class Host:
         self.cluster = cluster
         self.member = member
         self.rank = member.rank
-        self.rows = range(self.rank, cluster.rows, workers) if self.rank < workers else None
+        self.span = even_spans(SLICES, workers)[self.rank] if self.rank < workers else None
+        self.rows = self.span and self.span.rows(dict(enumerate(cluster.sizes)))
         self.alive = True
         self.generation = 0
         self.training = None
@@ -29,7 +33,11 @@ class Host:
 
     def on_order(self, order, payload):
         if isinstance(order, m.Welcome):
-            loaded = m.Loaded(m.RowCounts(rows=len(self.rows or ())))
+            loaded = m.Loaded(
+                {i: m.RowCounts(self.cluster.sizes[i]) for i in self.span.slices}
+                if self.span
+                else {}
+            )
             self.cluster.clock.after(self.cluster.random.uniform(0, 1), self.report, loaded)
         else:
             self.node.on_order(order, payload)
@@ -153,7 +161,7 @@ class Training:
             ready = cluster.clock.now + (seconds := cluster.random.choice([0.02, 0.05, 0.5]))
             cluster.clock.after(seconds, self.host.wake)
             yield lambda ready=ready: cluster.clock.now >= ready
-            rows += self.host.rows[step :: cluster.steps]
+            rows += [row for row in self.host.rows if row % cluster.steps == step]
             self.step += 1
             last = step + 1 == leg.stop
             if last or (step + 1) % self.strategy.sync_every == 0:

@@ -24,7 +24,8 @@ def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
 
     context.addJobTag("internals")
     try:
-        internals.run_partition(context, internals.java_rdd(spark.range(3, numPartitions=3)), 1)
+        rdd = internals.bytes_rdd(spark.range(3, numPartitions=3).selectExpr("binary(string(id))"))
+        assert sorted(internals.join_partitions(rdd, [0, 2]).collect()) == [b"0", b"2"]
     finally:
         context.removeJobTag("internals")
     context._jsc.sc().listenerBus().waitUntilEmpty()

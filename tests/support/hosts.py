@@ -83,11 +83,7 @@ class HostLauncher(ProcessLauncher):
     """Rank r runs on `hosts[r]`. The fit itself must be called on `driver`."""
 
     def __init__(self, rows, workers, driver, hosts):
-        def source(rank, workers):
-            hosts[rank].enter()
-            return rows(rank, workers)
-
-        super().__init__(source, workers)
+        super().__init__(rows, workers, prepare=lambda rank: hosts[rank].enter())
         self.driver = driver
 
     def hosts(self):

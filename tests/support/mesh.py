@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from ps import Mesh
-from ps.coordinator.processes import ProcessLauncher
+from ps.coordinator.processes import ProcessLauncher, assign_rows, even_spans
 from ps.coordinator.world import Pace
-from ps.data.batches import EpochOrder, steps_per_epoch
+from ps.data.batches import EpochOrder, count_windows
+from ps.data.columns import take_rows
 from ps.data.spool import Chunk, spool_partition
 from ps.fit import fit
 from ps.spec import TrainSpec
@@ -29,6 +30,7 @@ class Rows:
     columns: dict
     validation: dict | None = None
     sizes: tuple | None = None
+    slices: int | None = None  # else each worker has one of its own
 
     def __call__(self, rank, workers):
         share = slice(rank, None, workers)
@@ -103,22 +105,31 @@ def train(
         mesh=Mesh(workers=workers, **(mesh or {})),
         **settings,
     )
-    launcher = launcher or ProcessLauncher(rows, workers)
+    launcher = launcher or ProcessLauncher(rows, workers, slices=rows.slices)
     validates = rows.validation is not None
     with open_run(run_dir, spec.identity(), spec.mesh.heartbeat_timeout) as run:
         listener = Listener(on_record)
         return fit(spec, launcher, run, listener, validates=validates, resume=resume, pace=pace)
 
 
-def batches(rows, workers, batch_size, epoch, seed=0):
-    """The whole batches of one epoch, as the mesh will see them."""
+def shares(rows, workers, batch_size, epoch, seed=0):
+    """For each step of one epoch, the rows of each worker, as the mesh will see them."""
     rows = rows if isinstance(rows, Rows) else Rows(rows)
-    spools = [spool_partition(rows(rank, workers)).training for rank in range(workers)]
-    counts = [len(spool) for spool in spools]
-    plans = [EpochOrder(counts, rank, batch_size, seed, epoch) for rank in range(workers)]
-    for step in range(steps_per_epoch(sum(counts), batch_size)):
-        shares = [s.take(p.rows(step)) for s, p in zip(spools, plans, strict=True) if len(s)]
-        yield {k: torch.from_numpy(np.concatenate([s[k] for s in shares])) for k in shares[0]}
+    spans = even_spans(rows.slices or workers, workers)
+    held = [spool_partition(assign_rows(rows, spans, rank)) for rank in range(workers)]
+    counts = {number: each for partition in held for number, each in partition.counts.items()}
+    sizes = [each.rows for each in counts.values()]
+    windows = count_windows(sum(sizes), sum(each.bytes for each in counts.values()))
+    orders = [EpochOrder(sizes, windows, span, batch_size, seed, epoch) for span in spans]
+    for step in range(orders[0].steps):
+        chosen = [(p.training, order.rows(step)) for p, order in zip(held, orders, strict=True)]
+        yield [take_rows(spool.read(own.runs), own.rows) for spool, own in chosen]
+
+
+def batches(rows, workers, batch_size, epoch, seed=0):
+    for each in shares(rows, workers, batch_size, epoch, seed):
+        parts = list(filter(None, each))
+        yield {k: torch.from_numpy(np.concatenate([p[k] for p in parts])) for k in parts[0]}
 
 
 def plain(

@@ -5,7 +5,8 @@ import pytest
 
 from ps import DataError
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.columns.inputs import Input, alias
+from spark_jobs.columns.inputs import Input
+from spark_jobs.columns.names import alias
 from spark_jobs.columns.objects import pickled_rows
 
 FLOATS = pa.list_(pa.float32())

@@ -1,14 +1,12 @@
 from collections import Counter
 
 import msgspec
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ps import Mesh
 from ps.coordinator.forecast import forecast
-from ps.data.batches import EpochOrder, steps_per_epoch
 from ps.mesh import topology_of
 from ps.plan.model import Layout, Parameter
 from ps.plan.placement import choose_replicas, make_plan
@@ -53,22 +51,6 @@ def test_keepers_are_on_another_host_or_else_in_another_executor():
         assert all(places[k][level] != places[rank][level] for rank, (k,) in enumerate(replicas))
         assert set(Counter(replicas).values()) == {1}
     assert choose_replicas([("a", "1")], replicas=3) == [()]
-
-
-@given(st.lists(st.integers(0, 300), min_size=1, max_size=6).filter(sum), st.integers(1, 70))
-def test_batches_hold_every_row_once_and_are_even(rows, batch_size):
-    steps = range(steps_per_epoch(sum(rows), batch_size))
-    workers = [EpochOrder(rows, rank, batch_size, seed=0, epoch=1) for rank in range(len(rows))]
-    for count, worker in zip(rows, workers, strict=True):
-        assert sorted(np.concatenate([worker.rows(step) for step in steps])) == list(range(count))
-    sizes = [sum(len(worker.rows(step)) for worker in workers) for step in steps]
-    assert sizes == [workers[0].batch_rows(step) for step in steps]
-    assert max(1, max(sizes) - 1) <= min(sizes) <= max(sizes) <= batch_size
-
-
-def test_each_epoch_has_its_own_order():
-    first, second = (EpochOrder([100], 0, 100, seed=0, epoch=epoch).rows(0) for epoch in (1, 2))
-    assert first.tolist() != second.tolist()
 
 
 @pytest.mark.parametrize(("n", "k"), [(4, 0), (4, 1), (4, 2), (4, 4), (16, 5)])

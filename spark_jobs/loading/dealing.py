@@ -1,0 +1,130 @@
+"""On the driver: deals rows into slices, and keeps the latest for the next fit.
+
+Slices lie in Spark's shuffle files. A node reads those of its span from there, as does its
+replacement, and Spark makes again what a lost executor had.
+"""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from py4j.protocol import Py4JError
+from pyspark.accumulators import AddingAccumulatorParam
+from pyspark.sql import DataFrame
+
+from ps import Mesh
+from spark_jobs import failures, spark_internals
+from spark_jobs.launch.jobs import SparkJob, run_in_foreground
+from spark_jobs.launch.python import run_task
+from spark_jobs.loading.blocks import SLICES, merge_summaries
+from spark_jobs.loading.source import Identity, Source
+from spark_jobs.loading.summary import Summary
+
+log = logging.getLogger("psmesh")
+
+_LOCK = threading.Lock()
+_kept: list["_Shuffle"] = []  # the latest, if it can be used again
+
+
+class _Shuffle:
+    """Its files are removed when the last user has let go."""
+
+    def __init__(self, sources: Sequence[Source], progress: Any, may_read_files: bool) -> None:
+        frames = [source.blocks(progress, may_read_files) for source in sources]
+        blocks = functools.reduce(DataFrame.union, frames).repartition(SLICES + 1, "key")
+        self.rdd = spark_internals.bytes_rdd(blocks.select("block"))
+        self.identity: list[Identity | None] = []
+        self.summary = Summary()
+        self.users = 1
+
+    def release(self) -> None:
+        with _LOCK:
+            self.users -= 1
+        if not self.users:
+            with suppress(Py4JError):  # no JVM, no files
+                self.rdd.cleanShuffleDependencies()
+
+
+class DealtRows:
+    """One fit's hold on its slices."""
+
+    def __init__(self, session: Any, mesh: Mesh) -> None:
+        self.context = session.sparkContext
+        self._mesh = mesh
+        self._sources: Sequence[Source] = ()
+        self._shuffle: _Shuffle | None = None
+        zeros = AddingAccumulatorParam(np.zeros(2, np.int64))
+        self._progress = self.context.accumulator(np.zeros(2, np.int64), zeros)
+
+    @property
+    def summary(self) -> Summary:
+        assert self._shuffle
+        return self._shuffle.summary
+
+    def blocks(self, slices: Sequence[int]) -> Any:
+        """An RDD of one partition, with the blocks of one slice after another."""
+        assert self._shuffle
+        return spark_internals.join_partitions(self._shuffle.rdd, slices)
+
+    def load(self, sources: Sequence[Source], show: Callable[[int, int], None]) -> None:
+        """Deals the rows, unless an earlier fit has. `show` gets the rows and bytes so far."""
+        self._sources = sources
+        with failures.plain_spark_errors():
+            identity = [source.identify() for source in sources]
+            if not self._reuse(identity):
+                run_in_foreground(
+                    self.context, "rows", self.deal, lambda: show(*self._progress.value), self._mesh
+                )
+                self._keep(identity)
+
+    def deal(self, job: SparkJob) -> None:
+        """Reads the sources anew."""
+        self._keep([None])
+        may_read_files, failed = True, 0
+        while not job.cancelled.is_set():
+            self.close()
+            try:
+                self._shuffle = shuffle = _Shuffle(self._sources, self._progress, may_read_files)
+                if shuffle.rdd.getNumPartitions() > SLICES:  # else Spark found nothing to deal
+                    (shuffle.summary,) = run_task(self.blocks([SLICES]), merge_summaries)
+            except Exception as error:
+                if (
+                    not failures.is_transient(error)
+                    or (failed := failed + 1) > self._mesh.max_failures
+                ):
+                    raise
+                log.warning("reading the rows again: %s", failures.summary(error))
+                continue
+            if not self.summary.doubt:
+                return
+            log.info("Spark reads the files itself, since %s", self.summary.doubt)
+            may_read_files = False
+
+    def close(self) -> None:
+        shuffle, self._shuffle = self._shuffle, None
+        if shuffle:
+            shuffle.release()
+
+    def _reuse(self, identity: list[Identity | None]) -> bool:
+        with _LOCK:
+            found = [s for s in _kept if s.rdd.context is self.context and s.identity == identity]
+            for shuffle in found:
+                shuffle.users += 1
+        if found:
+            self.close()
+            self._shuffle = found[0]
+        return bool(found)
+
+    def _keep(self, identity: list[Identity | None]) -> None:
+        with _LOCK:
+            earlier, _kept[:] = list(_kept), []
+            if self._shuffle and all(identity):
+                self._shuffle.identity = identity
+                self._shuffle.users += 1
+                _kept.append(self._shuffle)
+        for shuffle in earlier:
+            shuffle.release()

@@ -1,0 +1,77 @@
+"""Completes a fit's inputs from the summary of its rows: classes, ragged lists and sparseness."""
+
+import logging
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ps import DataError
+from ps.data.columns import Columns, join_rows, role_of
+from spark_jobs.columns.decode import Decoder
+from spark_jobs.columns.inputs import Inputs
+from spark_jobs.columns.names import alias
+from spark_jobs.loading.summary import MOST_CLASSES, Summary
+
+log = logging.getLogger("psmesh")
+
+_LEAST_SPARSE_WIDTH = 256  # narrower rows are stored dense, and are quicker to read so
+
+
+def with_classes(inputs: Inputs, summary: Summary) -> Inputs:
+    """Gives a label of strings its classes."""
+    if (label := inputs.get("label")) is None or label.classes is None or label.source != "string":
+        return inputs
+    if len(summary.labels) > MOST_CLASSES:
+        raise DataError(
+            f"column {str(label)!r} holds over {MOST_CLASSES:,} strings: are they classes?"
+        )
+    return inputs | {"label": replace(label, classes=tuple(sorted(summary.labels)))}
+
+
+def numeric_classes(summary: Summary) -> tuple[str, ...]:
+    return tuple(repr(float(each) + 0) for each in sorted(summary.labels))
+
+
+def with_ragged(
+    inputs: Inputs, summary: Summary, roles: Collection[str], objects: bool = False
+) -> Inputs:
+    """Marks the flat arrays of these roles that differ in length.
+
+    With `objects`, it also marks those that fit no tensor: nested unevenly, or holding nulls.
+    """
+    found = dict(inputs)
+    for key, each in inputs.items():
+        if role_of(key) not in roles or each.joined or each.ragged or "array<" not in each.source:
+            continue
+        nested, uneven = each.source.startswith("array<array"), summary.is_uneven(alias(key, 0))
+        if objects and (alias(key, 0) in summary.with_nulls or (nested and uneven)):
+            found[key] = replace(each, ragged="objects")
+            log.warning(
+                "column %r holds nulls or uneven arrays inside its rows, so collate gets it as "
+                "lists, not as tensors",
+                str(each),
+            )
+        elif uneven and not nested:
+            found[key] = replace(each, ragged="numbers")
+    return found
+
+
+def make_decoder(inputs: Inputs, summary: Summary, skip_invalid: bool) -> Decoder:
+    shapes = summary.shapes()
+    wide = {name for name in summary.sparse if (shapes[name] or [0])[0] >= _LEAST_SPARSE_WIDTH}
+    sparse = [
+        key
+        for key, each in inputs.items()
+        if not each.ragged and any(alias(key, i) in wide for i in range(len(each.columns)))
+    ]
+    return Decoder(inputs, skip_invalid, shapes, sparse)
+
+
+def sample_rows(inputs: Inputs, summary: Summary) -> Columns:
+    """A few valid training rows. Empty if none of those that were kept is valid."""
+    try:
+        decoded = make_decoder(inputs, summary, skip_invalid=True)(summary.sample.values())
+        parts = [each.columns for each in decoded if each.columns]
+    except DataError:  # which the workers will report
+        return {}
+    return join_rows(parts) if parts else {}

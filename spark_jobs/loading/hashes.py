@@ -1,0 +1,58 @@
+"""Hashes the rows of an Arrow batch. Equal rows get equal hashes, however they were read."""
+
+import zlib
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ps.tensors.hashing import Hashes, factors, hash_rows, mix, sum_rows
+
+
+def hash_batch(batch: pa.RecordBatch) -> Hashes:
+    return _hash_fields(batch.columns, len(batch))
+
+
+def _hash_fields(fields: list[pa.Array], count: int) -> Hashes:
+    hashes = np.zeros(count, np.uint64)
+    for field in fields:
+        hashes = mix(hashes + _words(field))
+    return hashes
+
+
+def _words(array: pa.Array) -> NDArray[Any]:
+    """An unsigned integer for each item. It is 0 for a null, under which anything may lie."""
+    kind = array.type
+    if pa.types.is_struct(kind):
+        words = _hash_fields(array.flatten(), len(array))
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        words = _hash_lists(array)
+    elif pa.types.is_boolean(kind):
+        words = _words(array.cast(pa.int8()))
+    elif pa.types.is_primitive(kind) and not pa.types.is_null(kind) and kind.bit_width <= 64:
+        size = kind.bit_width // 8
+        words = np.frombuffer(
+            array.buffers()[1] or b"", f"u{size}", len(array), size * array.offset
+        )
+    else:
+        plain = array if "binary" in str(kind) else array.cast(pa.large_string())
+        _, bounds, data = (plain := plain.cast(pa.large_binary())).buffers()
+        ends = np.frombuffer(bounds, np.int64, len(plain) + 1, 8 * plain.offset).tolist()
+        text = memoryview(data or b"")
+        sums = (zlib.crc32(text[start:stop]) for start, stop in pairwise(ends))
+        words = np.fromiter(sums, np.uint32, len(plain))
+    return words * array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else words
+
+
+def _hash_lists(array: pa.Array) -> Hashes:
+    lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    words = _words(array.flatten())
+    if len(lengths) and lengths.min() == lengths.max():
+        sums = hash_rows(words.reshape(len(lengths), lengths[0]))
+    else:
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        places = np.arange(len(words)) - np.repeat(offsets[:-1], lengths)
+        sums = sum_rows(words * factors(np.arange(lengths.max(initial=0)))[places], offsets)
+    return mix(sums + lengths.astype(np.uint64))

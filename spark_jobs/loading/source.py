@@ -1,0 +1,122 @@
+"""On the driver: how a fit's rows are read, and whether they are those of an earlier fit."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import to_arrow_type
+
+from ps import DataError
+from spark_jobs import spark_internals
+from spark_jobs.columns.inputs import Inputs
+from spark_jobs.columns.names import VALIDATION, alias
+from spark_jobs.columns.select import select_named, select_parts
+from spark_jobs.launch.python import map_batches
+from spark_jobs.launch.slots import profile_for_loading
+from spark_jobs.loading import blocks
+from spark_jobs.loading.parquet import Files, ParquetScan
+
+_PLAIN = re.compile(r"(array<)*(boolean|(tiny|small|big)?int|float|double|string|binary|vector)>*")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Two sources with equal ones give the same rows."""
+
+    plan: spark_internals.PlanKey
+    stamps: list[tuple[str, int, int]]  # of the files that it reads
+    conversion: str
+
+
+class Source:
+    """The rows of one DataFrame, converted for the workers. `held` tags them for validation: all,
+    none, or a fraction."""
+
+    def __init__(self, frame: DataFrame, inputs: Inputs, held: bool | float, seed: int) -> None:
+        self.frame = frame
+        self._inputs = inputs
+        self._held = held
+        self._seed = seed if isinstance(held, float) else 0
+        self.parts = select_parts(frame, inputs)
+        self._fields = {field.name: field for part in self.parts for field in part.fields}
+        self._needed = select_named(frame, list(self._fields))
+
+    def identify(self) -> Identity | None:
+        """None if the rows might be others when they are read again."""
+        if not (found := spark_internals.repeatable_plan(self._needed)):
+            return None
+        plan, uris = found
+        stamps = files.stamps(uris) if (files := Files.of(uris)) else None
+        casts = [(part.name, [each.name for each in part.fields], part.kind) for part in self.parts]
+        conversion = repr((casts, self._held, self._seed, self._has_numeric_classes()))
+        return None if stamps is None else Identity(plan, stamps, conversion)
+
+    def blocks(self, progress: Any, may_read_files: bool) -> DataFrame:
+        cut = functools.partial(blocks.cut_blocks, progress)
+        session = self.frame.sparkSession
+        if may_read_files and (scan := self._scan()):
+            rows = session.range(len(scan.tasks), numPartitions=len(scan.tasks))
+            cut = functools.partial(scan.cut, progress)
+        else:
+            rows = self._rows()
+        return map_batches(rows, cut, blocks.SCHEMA, profile_for_loading(session.sparkContext))
+
+    def _rows(self) -> DataFrame:
+        rows = self.frame.select([part.column() for part in self.parts])
+        if isinstance(self._held, bool):
+            return rows.withColumn(VALIDATION, F.lit(self._held))
+        # By content, so the same rows on any cluster. Stored runs depend on this very hash.
+        hashed = {part.name: F.col(part.name) for part in self.parts}
+        if self._has_numeric_classes():
+            hashed[alias("label", 0)] = F.col(alias("label", 0)).cast("string")
+        draw = F.pmod(F.xxhash64(F.lit(self._seed), *hashed.values()), F.lit(1 << 30))
+        return rows.withColumn(VALIDATION, draw < self._held * (1 << 30))
+
+    def _has_numeric_classes(self) -> bool:
+        label = self._inputs.get("label")
+        return label is not None and label.classes is not None and label.source != "string"
+
+    def _scan(self) -> ParquetScan | None:
+        """Plans to read the files with pyarrow. None if there is any doubt."""
+        kinds = [field.dataType for field in self._fields.values()]
+        plain = all(_PLAIN.fullmatch(kind.simpleString()) for kind in kinds)
+        if not plain or isinstance(self._held, float) or any(p.kind is None for p in self.parts):
+            return None
+        if not (found := spark_internals.plain_parquet_scan(self._needed)):
+            return None
+        tasks, columns = found
+        if not tasks or not (files := Files.of(split.uri for task in tasks for split in task)):
+            return None
+        stored = pa.schema(dict(zip(columns, map(to_arrow_type, kinds), strict=True)))
+        column_of = dict(zip(self._fields, columns, strict=True))
+        parts = {
+            part.name: ([column_of[field.name] for field in part.fields], to_arrow_type(part.kind))
+            for part in self.parts
+            if part.kind is not None
+        }
+        return ParquetScan(tasks, files, stored, parts, self._held)
+
+
+def open_sources(
+    train: DataFrame, validation: DataFrame | float | None, inputs: Inputs, seed: int
+) -> list[Source]:
+    if not isinstance(validation, DataFrame):
+        return [Source(train, inputs, float(validation) if validation else False, seed)]
+    sources = [Source(train, inputs, False, seed), Source(validation, inputs, True, seed)]
+    ours, theirs = (_types(source) for source in sources)
+    for (name, kind), (_, other) in zip(ours, theirs, strict=False):
+        if kind != other:
+            raise DataError(f"column {name!r} is {kind} for training, but {other} for validation")
+    return sources
+
+
+def _types(source: Source) -> list[tuple[str, str]]:
+    return [
+        (field.name, (field.dataType if part.kind is None else part.kind).simpleString())
+        for part in source.parts
+        for field in part.fields
+    ]

@@ -1,0 +1,107 @@
+"""What the driver must know of the rows before it trains. Tasks gather it while they deal them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ps.tensors.hashing import Hashes
+from spark_jobs.columns.names import VALIDATION, alias
+
+MOST_CLASSES = 100_000
+_SAMPLED_ROWS = 12
+_LEAST_FRACTIONS = 8  # kept of a label that is not all whole numbers
+_LABEL = alias("label", 0)
+
+
+@dataclass
+class Summary:
+    """It does not depend on how the rows were divided among tasks, or on their order."""
+
+    sizes: Counter[int] = field(default_factory=Counter)  # the training rows of each slice
+    totals: Counter[int] = field(default_factory=Counter)  # with the validation rows
+    labels: set[Any] = field(default_factory=set)  # of training rows; cut short if there are many
+    # By column, and by depth from 0: how many of its lists have each length.
+    lengths: dict[str, dict[int, Counter[int]]] = field(default_factory=dict)
+    with_nulls: set[str] = field(default_factory=set)  # the columns that have any inside a row
+    sparse: set[str] = field(default_factory=set)  # the columns that have a sparse Vector
+    sample: dict[int, pa.RecordBatch] = field(default_factory=dict)  # the rows of the least hashes
+    doubt: str = ""  # why the files could not be read as Spark would read them
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, hashes: Hashes, slices: NDArray[np.uint8]) -> "Summary":
+        training = ~batch[VALIDATION].to_numpy(zero_copy_only=False)
+        counts = np.bincount(slices[training]), np.bincount(slices)
+        sizes, totals = (Counter(dict(enumerate(each.tolist()))) for each in counts)
+        summary = cls(sizes, totals)
+        complete = training.copy()
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if column.null_count:
+                complete &= column.is_valid().to_numpy(zero_copy_only=False)
+            summary.lengths[name] = defaultdict(Counter)
+            summary._measure(name, column)
+        if _LABEL in batch.schema.names and not pa.types.is_nested((label := batch[_LABEL]).type):
+            # Every string is a class, also in a row that is skipped.
+            summary.labels = _distinct(label.filter(training if _is_text(label) else complete))
+        for each in pc.unique(np.sort(hashes[complete]))[:_SAMPLED_ROWS].to_pylist():
+            summary.sample[each] = batch.take([int(np.argmax(hashes == each))])
+        return summary
+
+    def merge(self, other: "Summary") -> None:
+        self.sizes.update(other.sizes)
+        self.totals.update(other.totals)
+        if len(self.labels) <= MOST_CLASSES:
+            self.labels |= other.labels
+        for name, depths in other.lengths.items():
+            for depth, counts in depths.items():
+                self.lengths.setdefault(name, defaultdict(Counter))[depth].update(counts)
+        self.with_nulls |= other.with_nulls
+        self.sparse |= other.sparse
+        sample = self.sample | other.sample
+        self.sample = {each: sample[each] for each in sorted(sample)[:_SAMPLED_ROWS]}
+        self.doubt = self.doubt or other.doubt
+
+    def is_uneven(self, column: str) -> bool:
+        return any(len(counts) > 1 for counts in self.lengths.get(column, {}).values())
+
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """The commonest shape of each column of lists. None if every row is null or empty."""
+        shapes: dict[str, tuple[int, ...] | None] = {}
+        for name, depths in self.lengths.items():
+            ranked = ([(n, -k) for k, n in counts.items() if k] for counts in depths.values())
+            shape = tuple(-max(each, default=(0, 0))[1] for each in ranked)
+            shapes[name] = shape if all(shape) else None
+        return shapes
+
+    def _measure(self, name: str, array: pa.Array, depth: int = 0) -> None:
+        if depth and array.null_count:
+            self.with_nulls.add(name)
+        if pa.types.is_struct(array.type) and array.type.names[:2] == ["type", "size"]:
+            fields = array.flatten()
+            if len(fields) == 4 and pa.types.is_nested(fields[3].type):  # a Vector
+                self.sparse |= {name} if pc.min(fields[0]).as_py() == 0 else set()
+                self._count(name, depth, pc.coalesce(fields[1], fields[3].value_lengths()))
+        elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+            self._count(name, depth, array.value_lengths())
+            self._measure(name, array.flatten(), depth + 1)
+
+    def _count(self, name: str, depth: int, lengths: pa.Array) -> None:
+        found = pc.value_counts(lengths.drop_null()).to_pylist()
+        self.lengths[name][depth].update({each["values"]: each["counts"] for each in found})
+
+
+def _distinct(label: pa.Array) -> set[Any]:
+    found = pc.unique(label).drop_null()
+    if pa.types.is_floating(found.type):
+        found = found.filter(pc.is_finite(found))
+        if not (whole := found.to_numpy() % 1 == 0).all():
+            found = found.take(np.argsort(whole, kind="stable")[:_LEAST_FRACTIONS])
+    return set(found[: MOST_CLASSES + 1].to_pylist())
+
+
+def _is_text(array: pa.Array) -> bool:
+    return bool(pa.types.is_string(array.type) or pa.types.is_large_string(array.type))

@@ -1,0 +1,248 @@
+"""Dealing rows: the two routes, reuse, and what is learnt on the way."""
+
+import gc
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import functions as F
+from torch import nn
+
+from ps import DataError, Mesh
+from spark_jobs import Trainer
+from spark_jobs.columns import select
+from spark_jobs.loading import blocks, dealing
+from spark_jobs.loading.findings import make_decoder
+from spark_jobs.loading.source import Source, open_sources
+from tests.support.faults import eventually
+from tests.support.mesh import assert_close, assert_same_bits, classes, mlp, sgd
+from tests.support.spark import frame, write_parquet
+
+pytestmark = pytest.mark.spark
+
+
+def trainer(model=None, workers=2, **settings):
+    settings = {"loss": "cross_entropy", "optimizer": sgd, "batch_size": 32, **settings}
+    return Trainer(model=model or mlp(), mesh=Mesh(workers=workers), **settings)
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """The route of each DataFrame that is dealt."""
+    taken, rows, made = [], Source._rows, Source.blocks
+
+    def blocks(self, *arguments):
+        taken.append("files")
+        return made(self, *arguments)
+
+    def through_spark(self):
+        taken[-1] = "spark"
+        return rows(self)
+
+    monkeypatch.setattr(Source, "blocks", blocks)
+    monkeypatch.setattr(Source, "_rows", through_spark)
+    return taken
+
+
+def slices_of(rows, **named):
+    """What the workers would get: each valid row with its slice, and the count of the others."""
+    inputs = select.describe_inputs([rows], named, "float32", collated=True)
+    dealt = dealing.DealtRows(rows.sparkSession, Mesh())
+    dealt.load(open_sources(rows, None, inputs, 0), lambda *_: None)
+    decoder, found = make_decoder(inputs, dealt.summary, skip_invalid=True), Counter()
+    for number, batch in blocks.read_blocks(dealt.blocks(range(blocks.SLICES)).collect()):
+        for _, valid, columns in decoder([batch]):
+            found[number] += int((~valid).sum())
+            lists = ([row.tobytes() for row in column] for column in columns.values())
+            found.update((number, row) for row in zip(*lists, strict=True))
+    dealt.close()
+    return found
+
+
+def random_table(dice, count=150):
+    def some(values, kind):
+        return pa.array([None if dice.random() < 0.03 else each for each in values], kind)
+
+    def lists(kind):
+        return some(dice.integers(-9, 9, (count, 3)).tolist(), kind)
+
+    odd = [np.nan, np.inf, -0.0, 1e300, 1e-300, 0.1]
+    return pa.table(
+        {
+            "tiny": some(dice.integers(-128, 127, count).tolist(), pa.int8()),
+            "big": some(dice.integers(-(2**62), 2**62, count).tolist(), pa.int64()),
+            "double": some(dice.choice(odd + [1.5] * 20, count).tolist(), pa.float64()),
+            "a b.c": some(dice.standard_normal(count).tolist(), pa.float32()),
+            "flag": some((dice.random(count) < 0.5).tolist(), pa.bool_()),
+            "ints": lists(pa.list_(pa.int32())),
+            "doubles": lists(pa.large_list(pa.float64())),
+            "text": some([f"é{i % 9}" * (i % 3) for i in range(count)], pa.string()),
+            "bytes": some([dice.bytes(i % 4) for i in range(count)], pa.large_binary()),
+        }
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_routes_deal_the_same_rows(spark, tmp_path, routes, seed):
+    dice = np.random.default_rng(seed)
+    for part in range(3):
+        (folder := tmp_path / f"part={part}").mkdir()
+        options = {"compression": ["snappy", "zstd", "none"][part], "use_dictionary": seed % 2 == 0}
+        pq.write_table(random_table(dice), folder / "a b%.parquet", row_group_size=40, **options)
+    joined = dice.permutation(["tiny", "big", "double", "renamed", "flag", "ints"])[: 3 + seed]
+    apart = dice.permutation(["big", "double", "ints", "doubles", "text", "bytes"])[:4]
+    named = {"features": joined.tolist(), **{f"features.{name}": str(name) for name in apart}}
+    spark.conf.set("spark.sql.files.maxPartitionBytes", 4000 + 100_000 * (seed % 2))
+    try:
+        rows = spark.read.parquet(str(tmp_path)).where("part < 2")
+        rows = rows.withColumnRenamed("a b.c", "renamed")
+        direct, general = slices_of(rows, **named), slices_of(rows.repartition(2), **named)
+    finally:
+        spark.conf.unset("spark.sql.files.maxPartitionBytes")
+    assert routes == ["files", "spark"]
+    assert +direct == +general
+    assert direct.total() == 300
+
+
+def test_a_file_that_differs_from_the_schema_is_left_to_spark(spark, tmp_path, routes):
+    pq.write_table(pa.table({"X": [1.0, 2.0], "y": [3.0, 4.0]}), tmp_path / "a.parquet")
+    rows = spark.read.schema("x double, y double").parquet(str(tmp_path))
+    assert slices_of(rows, features=["x", "y"]).total() == 2
+    assert routes == ["files", "spark"]
+
+
+@pytest.mark.parametrize("column", ["part", "x + 1"])
+def test_only_a_plain_scan_is_read_from_the_files(spark, tmp_path, routes, column):
+    (tmp_path / "part=7").mkdir()
+    pq.write_table(pa.table({"x": [6]}), tmp_path / "part=7/a.parquet")
+    rows = spark.read.parquet(str(tmp_path)).selectExpr(f"{column} as y")
+    assert [key[1] for key in +slices_of(rows, features="y")] == [(np.int64(7).tobytes(),)]
+    assert routes == ["spark"]
+
+
+def test_further_fits_reuse_the_rows_until_they_change(spark, tmp_path, routes):
+    def fit(**settings):
+        return trainer(**settings).fit(spark.read.parquet(str(file))).model
+
+    file = tmp_path / "rows.parquet"
+    write_parquet(file, classes())
+    first = fit()
+    assert_close(first, fit(workers=3))
+    assert routes == ["files"]
+    assert_same_bits(first, trainer().fit(frame(spark, classes())).model)
+    write_parquet(file, classes(seed=1))
+    changed = fit()
+    assert routes == ["files", "spark", "files"]
+    assert not torch.equal(first[0].weight, changed[0].weight)
+
+
+def test_what_may_change_is_never_reused(spark, tmp_path, routes):
+    file = tmp_path / "number"
+    read = F.udf(lambda _: int(file.read_text()), "long")
+    rows = spark.range(1).select(read("id").alias("x"))
+
+    def seen(number):
+        file.write_text(str(number))
+        ((_, (row,)),) = +slices_of(rows, features="x")
+        return np.frombuffer(row, np.int64).item()
+
+    assert [seen(1), seen(2)] == [1, 2]
+    rows.cache()
+    assert [seen(3), seen(4), len(routes)] == [3, 3, 3]
+    rows.unpersist(blocking=True).cache()
+    assert seen(5) == 5
+    rows.unpersist()
+
+
+def test_only_the_latest_rows_stay_in_sparks_files(spark):
+    manager = spark._jvm.org.apache.spark.SparkEnv.get().blockManager().diskBlockManager()
+    folders = [Path(each.toString()) for each in manager.localDirs()]
+
+    def files():
+        return {path for folder in folders for path in folder.rglob("shuffle_*.data")}
+
+    before = files()
+    for count in (5, 6, 7):
+        slices_of(spark.range(count, numPartitions=1), features="id")
+    eventually(lambda: len(files() - before) == 1)
+
+
+def test_equal_rows_are_shared_evenly(spark, tmp_path):
+    def count(layer, inputs):
+        if layer.training:
+            with open(tmp_path / str(os.getpid()), "a") as file:
+                file.write("." * len(inputs[0]))
+
+    model = nn.Linear(1, 1)
+    model.register_forward_pre_hook(count)
+    rows = spark.range(3000).selectExpr("array(if(id % 10 = 0, id / 3000, 1)) features", "0.0 label")
+    (record,) = trainer(model, 3, loss="mse", batch_size=300).fit(rows).history
+    shares = [path.stat().st_size for path in tmp_path.iterdir() if path.name != str(os.getpid())]
+    assert shares == [1000] * 3
+    assert record["load_seconds"] > 0
+
+
+def test_sparse_vectors_train_as_dense_ones_do(spark, tmp_path, routes):
+    def vector(i):
+        sparse = Vectors.sparse(300, {i: 1.0, 299: -0.5})
+        return sparse if i % 5 else Vectors.dense(sparse.toArray())
+
+    def fit(rows, features):
+        torch.manual_seed(0)
+        return trainer(nn.Linear(301, 2), batch_size=64, epochs=2, features=features).fit(rows)
+
+    rows = [(vector(i), vector(i).toArray().tolist(), i / 9, i % 2) for i in range(60)]
+    spark.createDataFrame(rows, ["v", "array", "x", "label"]).write.parquet(str(tmp_path / "rows"))
+    rows = spark.read.parquet(str(tmp_path / "rows"))
+    sparse = fit(rows, ["x", "v"])
+    assert_same_bits(sparse.model, fit(rows.repartition(2), ["x", "v"]).model)
+    assert_close(sparse.model, fit(rows, ["x", "array"]).model)
+    assert routes == ["files", "spark", "files"]
+
+
+@pytest.mark.parametrize("name", ["b", "${env:HOME}", "`b`, a"])
+def test_among_many_columns_the_faulty_one_is_named(spark, name):
+    rows = spark.range(9).selectExpr("id a", "nullif(id, 4) b", "id c", "0.0 label")
+    job = trainer(nn.Linear(3, 1), loss="mse", features=["a", name, "c"])
+    with pytest.raises(DataError) as caught:
+        job.fit(rows.toDF("a", name, "c", "label"))
+    assert f"column {name!r} holds a null" in str(caught.value)
+
+
+def test_scoring_frees_its_broadcasts(spark, monkeypatch):
+    from pyspark import Broadcast
+
+    freed = []
+    for name in ("destroy", "unpersist"):
+        free = getattr(Broadcast, name)
+        monkeypatch.setattr(Broadcast, name, lambda b, n=name, f=free: (freed.append(n), f(b)))
+    rows = frame(spark, classes())
+    result = trainer().fit(rows)
+    gc.collect()
+    freed.clear()
+    result.evaluate(rows)
+    scored = result.predict(rows)
+    assert freed == ["destroy"]
+    del result
+    gc.collect()
+    assert freed == ["destroy", "unpersist"]
+    assert len(scored.collect()) == 200
+
+
+def test_wide_predictions_come_a_few_rows_at_a_time(spark, tmp_path):
+    def note(layer, inputs):
+        (tmp_path / str(len(inputs[0]))).touch()
+
+    rows = spark.range(0, 120, 1, 1).selectExpr("array(id / 1) features", "string(id % 3) label")
+    result = trainer(nn.Linear(1, 50_000), 1, batch_size=120).fit(rows)
+    result.model.register_forward_pre_hook(note)
+    scored = result.predict(rows).selectExpr("prediction", "size(probability) width").collect()
+    assert {row.width for row in scored} == {50_000}
+    assert {row.prediction for row in scored} <= {"0", "1", "2"}
+    assert max(int(path.name) for path in tmp_path.iterdir()) < 50

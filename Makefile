@@ -66,7 +66,7 @@ lint: $(VENV)/installed
 
 benchmark: setup fashion-mnist
 	for name in steps end_to_end recovery codecs accuracy meshes network target \
-			tables scoring rows solvers; do \
+			tables scoring feeding rows solvers; do \
 		$(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 setup: java $(VENV)/installed

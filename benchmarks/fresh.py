@@ -8,9 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from pyspark.sql import SparkSession
 
 from examples import fashion_mnist
+from ps import Mesh
+from spark_jobs import Trainer
 
 DATA = Path("data/fashion-mnist")
 
@@ -20,6 +23,12 @@ def in_fresh_session(function: Callable[..., Any], *arguments: object, slots: in
     fashion_mnist.write_parquet(DATA)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, function, arguments, slots).result()
+
+
+def forget_dealt_rows(spark: SparkSession) -> None:
+    """Makes the next fit deal its rows, as a first one does: only the latest fit's are kept."""
+    rows = spark.range(2).selectExpr("array(rand()) features", "0.0 label")
+    Trainer(model=torch.nn.Linear(1, 1), loss="mse", mesh=Mesh(workers=2)).fit(rows)
 
 
 def _run(function: Callable[..., Any], arguments: tuple, slots: int) -> Any:

@@ -1,4 +1,4 @@
-"""The peak private memory of this process and of those below it."""
+"""The peak memory of this process and of those below it."""
 
 import re
 import threading
@@ -11,9 +11,10 @@ import psutil
 
 
 class Peaks:
-    """In MB of anonymous memory, which leaves out mapped files. JVMs do not count."""
+    """In MB. RssAnon leaves out mapped files, and VmRSS has them. JVMs do not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
+        self._pattern = re.compile(rf"{kind}:\s+(\d+)")
         self._peaks: defaultdict[int, float] = defaultdict(float)
         self._own = psutil.Process()
 
@@ -30,15 +31,15 @@ class Peaks:
         for process in [self._own, *self._own.children(recursive=True)]:
             with suppress(OSError, psutil.Error):
                 status = Path(f"/proc/{process.pid}/status").read_text()
-                if process.name() != "java" and (found := re.search(r"RssAnon:\s+(\d+)", status)):
+                if process.name() != "java" and (found := self._pattern.search(status)):
                     self._peaks[process.pid] = max(
                         self._peaks[process.pid], int(found[1]) * 1.024e-3
                     )
 
 
 @contextmanager
-def watching_memory(period: float = 0.1) -> Iterator[Peaks]:
-    peaks, done = Peaks(), threading.Event()
+def watching_memory(period: float = 0.1, kind: str = "RssAnon") -> Iterator[Peaks]:
+    peaks, done = Peaks(kind), threading.Event()
 
     def watch() -> None:
         while not done.wait(period):

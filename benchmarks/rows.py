@@ -1,7 +1,6 @@
-"""More rows, rows in order, and a very large tensor, each in a fresh session on local[2]."""
+"""Rows in order, and a very large tensor, each in a fresh session on local[2]."""
 
 import tempfile
-import time
 from functools import partial
 
 import torch
@@ -9,7 +8,6 @@ from pyspark.sql import functions as F
 
 from benchmarks.compare import run_parts
 from benchmarks.fresh import DATA, in_fresh_session
-from benchmarks.memory import watching_memory
 from benchmarks.nets import SMALL_MLP
 from ps import Mesh
 from spark_jobs import Trainer, load
@@ -18,24 +16,6 @@ from spark_jobs import Trainer, load
 def _fit(rows, validation=None, **settings):
     job = {"model": SMALL_MLP, "loss": "cross_entropy", "mesh": Mesh(workers=2)}
     return Trainer(**job | settings).fit(rows, validation)
-
-
-def _grown(rows, times: int) -> str:
-    _fit(rows.limit(2000))  # so that neither size pays for starting Python's workers
-    rows = rows.crossJoin(rows.sparkSession.range(times))
-    began = time.perf_counter()
-    with watching_memory() as peaks:
-        (record,) = _fit(rows).history
-    return (
-        f"  {record['rows']:7,} rows: {time.perf_counter() - began:5.1f} s, of which "
-        f"{record['seconds']:4.1f} s in steps; a worker's peak is {peaks.child:.0f} MB"
-    )
-
-
-def growth(rounds: int) -> None:
-    print("\nOne epoch of Fashion-MNIST, and of ten copies of it")
-    for times in (1, 10) * rounds:
-        print(in_fresh_session(_grown, times), flush=True)
 
 
 def _ordered(rows) -> str:
@@ -68,4 +48,4 @@ def tensor(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, growth, order, tensor)
+    run_parts(__doc__, order, tensor)

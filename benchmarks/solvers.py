@@ -17,7 +17,7 @@ from pyspark.ml.classification import LogisticRegression
 from pyspark.ml.functions import array_to_vector
 
 from benchmarks.compare import arguments, compare
-from benchmarks.fresh import in_fresh_session
+from benchmarks.fresh import forget_dealt_rows, in_fresh_session
 from spark_jobs.job.solvers import SolverJob
 
 ROWS, WIDTH, GAP = 1_000_000, 100, 1e-6
@@ -47,6 +47,7 @@ def mllib(rows, iterations: int) -> list[float]:
 
 
 def seconds(fit, rows, iterations: int) -> float:
+    forget_dealt_rows(rows.sparkSession)
     began = time.perf_counter()
     fit(rows, iterations)
     return time.perf_counter() - began

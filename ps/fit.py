@@ -53,6 +53,7 @@ def fit(
     began = began or time.monotonic()
     plateau, stopper = _plateau_entry(spec, validates), _stopper(spec, validates)
     spec = spec.copy()
+    _tell(notices.of_modes(spec.model, spec.in_eval))
     start_training(spec.model, spec.in_eval)
     resumed = None
     if stored := run.start(resume):

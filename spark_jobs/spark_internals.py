@@ -193,11 +193,13 @@ def replace_executor(context: Any, name: str, why: str, lost_host: str | None) -
 
 def _file_splits(frame: Any, scan: Any) -> list[list[FileSplit]] | None:
     """Parses each task's description, as a call for each file would be slow. None if that fails."""
-    describe, tasks = frame.sparkSession._jvm.java.util.Arrays.toString, []
+    wrap, tasks = frame.sparkSession._jvm.scala.Predef.genericWrapArray, []
     sizes: dict[str, int] = {}
     for partition in _listed(scan.inputRDD().filePartitions().toIndexedSeq()):
         files = partition.files()
-        found = re.findall(r"path: (\S+), range: (\d+)-(\d+), partition values", describe(files))
+        found = re.findall(
+            r"path: (\S+), range: (\d+)-(\d+), partition values", wrap(files).mkString("\n")
+        )
         if len(found) != len(files):
             return None
         tasks.append([(uri, int(start), int(stop)) for uri, start, stop in found])

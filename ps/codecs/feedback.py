@@ -15,8 +15,8 @@ from ps.tensors.convert import to_device
 T = TypeVar("T")
 
 
-class NoFeedback:
-    """With no codec, values go as they are."""
+class Coder:
+    """Encodes and decodes what a node exchanges. This one, for no codec, leaves it as it is."""
 
     coded = keeps_unsent = False
     seconds = 0.0  # spent on encoding and decoding
@@ -24,8 +24,8 @@ class NoFeedback:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
-        """What stands for the worker's values. Unless the push `leaves`, this node sums it."""
+    def push(self, push: Push, values: Tensor, is_sent: bool) -> Tensor:
+        """What stands for the worker's values. Unless the push `is_sent`, this node sums it."""
         return values
 
     def relay(self, push: Push, mean: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class NoFeedback:
         return {}
 
 
-class ErrorFeedback(NoFeedback):
+class ErrorFeedback(Coder):
     """Weights are sent exact when a generation starts. From then on, every copy of them adds up
     the same packets in the same order, and so holds the same bits."""
 
@@ -78,8 +78,8 @@ class ErrorFeedback(NoFeedback):
         nothing = torch.zeros(1, device=device)  # so that no step waits for kernels to load
         codec.decode(codec.encode(nothing, nothing, False), nothing, 1, True)
 
-    def push(self, push: Push, values: Tensor, leaves: bool) -> Tensor:
-        return self._encode("pushed", push, values) if leaves or self.keeps_unsent else values
+    def push(self, push: Push, values: Tensor, is_sent: bool) -> Tensor:
+        return self._encode("pushed", push, values) if is_sent or self.keeps_unsent else values
 
     def relay(self, push: Push, mean: Tensor) -> Tensor:
         return self._encode("relayed", push, mean)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ps.codecs.feedback import NoFeedback
+from ps.codecs.feedback import Coder
 from ps.exchange.wire import Wire
 from ps.messages import Gauge, Norm, Payload, Publish, Push
 from ps.plan.model import Plan
@@ -26,7 +26,7 @@ class Exchange:
         plan: Plan,
         rank: int,
         server: Server[Any],
-        feedback: NoFeedback,
+        feedback: Coder,
         wire: Wire,
         side: SideStream,
         wait: Wait,
@@ -38,12 +38,16 @@ class Exchange:
         self._side = side  # all of the server's arithmetic runs there
         self._wait = wait
         self._lock = threading.Lock()
-        uncoded = [NoFeedback(feedback.device)] * len(plan.table_owners)
+        uncoded = [Coder(feedback.device)] * len(plan.table_owners)
         self._coders = [feedback] * len(plan.shards) + uncoded  # by shard
         self._parents = [plan.forwards_to(owner, rank) for owner in plan.owners]
-        heard = [i for i, owner in enumerate(plan.owners) if rank < plan.workers or owner == rank]
-        self._news = {shard: Publish(shard, -1, -1) for shard in heard}  # the latest
-        self._fresh: dict[int, tuple[int, Any]] = {}  # version and weights, not yet pulled
+        followed = [
+            i for i, owner in enumerate(plan.owners) if rank < plan.workers or owner == rank
+        ]
+        self._published = {
+            shard: Publish(shard, -1, -1) for shard in followed
+        }  # the latest of each
+        self._unpulled: dict[int, tuple[int, Any]] = {}  # by shard: version and weights
         self._pulled: dict[int, int] = {}  # the versions of the weights that are in the model
         self.clock = -1  # as of the last pull: every worker had pushed for so many steps
         self.skipped = -1  # the latest step that was not applied, since a gradient overflowed
@@ -51,11 +55,11 @@ class Exchange:
     def push(self, push: Push, gradient: Any) -> None:
         """Sends the worker's gradient for one shard on its way to the shard's owner."""
         shard, parent = push.shard, self._parents[push.shard]
-        push = replace(push, version=self._pulled.get(shard, self._news[shard].version))
+        push = replace(push, version=self._pulled.get(shard, self._published[shard].version))
         self._side.after_model([gradient])
         with self._lock, self._side.use():
             if gradient is not None:
-                gradient = self._coders[shard].push(push, gradient, leaves=parent is not None)
+                gradient = self._coders[shard].push(push, gradient, is_sent=parent is not None)
             if parent is not None:
                 self._wire.send([parent], push, gradient)
             else:  # this node sums it with others
@@ -70,11 +74,11 @@ class Exchange:
     def publish_all(self) -> None:
         """Publishes this node's shards, exactly as the workers had them at the snapshot."""
         with self._lock, self._side.use():
-            for to, news, weights, _ in self._server.publish_all():
-                assert isinstance(news, Publish)
+            for to, header, weights, _ in self._server.publish_all():
+                assert isinstance(header, Publish)
                 if weights is not None:
-                    weights = self.feedback.published(news.shard, weights)
-                self._publish(to, news, weights, computed=True)
+                    weights = self.feedback.published(header.shard, weights)
+                self._publish(to, header, weights, computed=True)
 
     def has_reached(self, clock: float) -> bool:
         """Have all shards reached this clock, and has this node sent what it must?"""
@@ -85,13 +89,13 @@ class Exchange:
         all have reached `clock`."""
         done = False
         while not done:
-            self._wait(lambda: self._fresh or self.has_reached(clock))
+            self._wait(lambda: self._unpulled or self.has_reached(clock))
             with self._lock:
-                fresh, done = list(self._fresh), self.has_reached(clock)
+                arrived, done = list(self._unpulled), self.has_reached(clock)
                 self.clock = self._slowest()
-            for shard in fresh:
+            for shard in arrived:
                 with self._lock:  # since the next publish may change these weights in place
-                    self._pulled[shard], weights = self._fresh.pop(shard)
+                    self._pulled[shard], weights = self._unpulled.pop(shard)
                     self._side.before_model()
                     take(shard, weights)
                     self._side.after_model()
@@ -105,7 +109,7 @@ class Exchange:
         return taken
 
     def _slowest(self) -> int:
-        return min((news.clock for news in self._news.values()), default=sys.maxsize)
+        return min((header.clock for header in self._published.values()), default=sys.maxsize)
 
     def _carry_out(self, sends: list[Send[Any]]) -> None:
         for to, message, values, computed in sends:
@@ -116,20 +120,20 @@ class Exchange:
                 values = self._coders[message.shard].relay(message, values)
             self._wire.send(to, message, values)
 
-    def _publish(self, to: Sequence[int], news: Publish, values: Any, computed: bool) -> None:
+    def _publish(self, to: Sequence[int], header: Publish, values: Any, computed: bool) -> None:
         """Hands weights down the tree, and then keeps them for this node's worker."""
-        coder, weights = self._coders[news.shard], None
+        coder, weights = self._coders[header.shard], None
         if computed and values is not None:
-            values, weights = coder.publish(news.shard, values, news.exact)
-        if not news.settled and not self.feedback.coded:  # a codec's stream can have no gaps
+            values, weights = coder.publish(header.shard, values, header.exact)
+        if not header.settled and not self.feedback.coded:  # a codec's stream can have no gaps
             congested = [rank for rank in to if not self._wire.has_room_for(rank)]
-            self._wire.send(congested, news, None)
+            self._wire.send(congested, header, None)
             to = [rank for rank in to if rank not in congested]
-        self._wire.send(to, news, values)
+        self._wire.send(to, header, values)
         if values is not None:
             if weights is None:
-                weights = coder.take(news.shard, values, news.exact)
-            self._fresh[news.shard] = news.version, weights
-        if news.skipped:
-            self.skipped = news.version
-        self._news[news.shard] = news
+                weights = coder.take(header.shard, values, header.exact)
+            self._unpulled[header.shard] = header.version, weights
+        if header.skipped:
+            self.skipped = header.version
+        self._published[header.shard] = header

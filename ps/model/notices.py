@@ -36,6 +36,23 @@ def of_batch_norm(model: nn.Module, workers: int, in_passes: bool) -> Iterator[s
         )
 
 
+def of_modes(model: nn.Module, in_eval: Collection[str]) -> Iterator[str]:
+    """`model` is as the user gave it. One wholly in `eval()` needs `train()` in any loop."""
+    kept = {layer for path in in_eval for layer in model.get_submodule(path).modules()}
+    switched = [
+        name
+        for name, layer in model.named_modules()
+        if model.training and not layer.training and layer not in kept
+        if isinstance(layer, BatchNorm) or (isinstance(layer, nn.Dropout) and layer.p)
+    ]
+    if switched:
+        yield (
+            f"{listed(switched)} lies in a part that is in eval() but has trained parameters, so "
+            "it trains in train(), as after model.train(). To keep a layer in eval(), call train() "
+            "on the model, and then eval() on that layer alone"
+        )
+
+
 def of_merge(
     model: nn.Module, changed: Iterable[str], differing: Collection[str], in_passes: bool
 ) -> Iterator[str]:

@@ -30,25 +30,25 @@ class Watch:
         after = digest_tensors(self._trained)
         self._written.update(name for name in before if before[name] != after[name])
 
-    def of_writes(self) -> Iterator[str]:
+    def write_notices(self) -> Iterator[str]:
         self._written.update(
             n for n, p in self._trained.items() if write_count(p) != self._versions[n]
         )
         if self._written:
             yield (
                 f"the model writes to its trained parameter {listed(sorted(self._written))}, and "
-                "the servers' values undo that at each step. Use a parametrization, or write in "
-                "the optimizer's step"
+                "the servers' values undo that at each step. Use a parametrization, or write to "
+                "it in the optimizer's step"
             )
 
-    def of_unfreezing(self) -> Iterator[str]:
+    def unfreezing_notices(self) -> Iterator[str]:
         if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
             yield (
                 f"the model has unfrozen {listed(thawed)}, but only what is unfrozen at the start "
                 "is trained. Unfreeze it at the start, and detach it until its turn comes"
             )
 
-    def of_hooks(self) -> Iterator[str]:
+    def hook_notices(self) -> Iterator[str]:
         if hooked := [
             n for n, p in self._trained.items() if gradient_hook_count(p) > self._own_hooks[n]
         ]:

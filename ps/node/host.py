@@ -55,8 +55,6 @@ class Host:
 
     def close(self) -> None:
         self._end_generation()
-        if self._context.worker:
-            self._context.worker.close()
 
     def beat(self) -> None:
         if (training := self._training) and training.loop:

@@ -9,7 +9,7 @@ from typing import Protocol
 from ps import messages as m
 from ps.errors import ProtocolError
 from ps.messages import Payload
-from ps.node.snapshots import Held, SnapshotStore
+from ps.node.snapshots import HeldParts, SnapshotStore
 from ps.tables.store import RowStore
 
 Script = Iterator[Callable[[], object]]  # yields each condition that it must wait for
@@ -71,7 +71,7 @@ class Node:
         self._rank = rank
         self._host = host
         self._orders: deque[tuple[m.Message, Payload]] = deque()
-        self._held: Held = {}
+        self._held: HeldParts = {}
         self._newest = 0
         self.generation: Generation | None = None
         self.order: m.Message | None = None  # that it is carrying out
@@ -121,7 +121,9 @@ class Node:
 class Generation:
     """Carries out the orders from one `Assign` to the next."""
 
-    def __init__(self, rank: int, host: Host, assign: m.Assign, held: Held, rows: RowStore) -> None:
+    def __init__(
+        self, rank: int, host: Host, assign: m.Assign, held: HeldParts, rows: RowStore
+    ) -> None:
         self._host = host
         self._assign = assign
         self.number = assign.generation

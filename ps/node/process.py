@@ -60,6 +60,7 @@ class _Process:
         self._control: Link | None = None
         self._welcome: tuple[m.Welcome, Payload] | None = None
         self._partition: Partition | None = None
+        self._worker: Worker | None = None
         self._host: Host | None = None
 
     def run(self) -> None:
@@ -74,11 +75,10 @@ class _Process:
             except Exception as error:
                 self._fail(error)
                 network.serve_until(lambda: control.ended)  # until the coordinator has read that
-        if self._host:
-            self._host.close()
-        if self._partition:
-            self._partition.close()
-        self._host = None
+        for part in (self._host, self._worker, self._partition):
+            if part:
+                part.close()
+        self._host = self._worker = None
         if not control.trusted:
             host, port = ticket.coordinator
             raise ClusterError(
@@ -99,11 +99,11 @@ class _Process:
             torch.cuda.set_device(device)
         worker, loaded = None, m.Loaded({}, str(device))
         if rows is not None:
+            keep_freed_memory()
             self._partition = spool_partition(rows, seat.scratch)
             counts = self._partition.counts
             loaded = m.Loaded(counts, str(device), rows.agrees_with(counts))
-            keep_freed_memory()
-            worker = Worker(spec, self._partition, seat.rank, device, seat.scratch)
+            self._worker = worker = Worker(spec, self._partition, seat.rank, device, seat.scratch)
         self._host = host = Host(
             seat.rank, spec, device, worker, self._network, control, self._ticket.coordinator
         )

@@ -6,7 +6,7 @@ from ps import messages as m
 from ps.messages import Payload
 from ps.tables.store import RowStore
 
-Held = dict[tuple[int, int], Payload]  # packed parts, by snapshot and owner
+HeldParts = dict[tuple[int, int], Payload]  # packed parts, by snapshot and owner
 Condition = Callable[[], bool]
 
 
@@ -17,7 +17,7 @@ class SnapshotStore:
         self,
         rank: int,
         generation: int,
-        held: Held,
+        held: HeldParts,
         rows: RowStore,
         send: Callable[[int, m.Message, Payload], int],
         report: Callable[[m.Message], None],

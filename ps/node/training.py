@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ps import messages as m
-from ps.codecs.feedback import ErrorFeedback, NoFeedback
+from ps.codecs.feedback import Coder, ErrorFeedback
 from ps.errors import ProtocolError
 from ps.exchange.exchange import Exchange
 from ps.exchange.wire import Wire
@@ -61,9 +61,7 @@ class Training:
         optimizers = partial(spec.make_optimizers, total_steps=order.total_steps)
         side.after_model()
         with side.use():  # memory belongs to the stream that allocates it
-            feedback = (
-                ErrorFeedback(device, codec, part["streams"]) if codec else NoFeedback(device)
-            )
+            feedback = ErrorFeedback(device, codec, part["streams"]) if codec else Coder(device)
             model = skeleton(spec.model).to(device)
             self._shards = spec.strategy.shards(
                 ServerContext(plan, rank, device, model, optimizers, feedback, spec.seed, part)

@@ -11,7 +11,7 @@ from ps.errors import ClusterError
 
 
 def versions() -> dict[str, str]:
-    """Less what may differ: Python's patch level, and whether torch was built for CUDA."""
+    """Returns each version, without what may differ: Python's patch level, and torch's build."""
     try:
         ours = {"psmesh": metadata.version("psmesh")}
     except metadata.PackageNotFoundError:  # it came as files, not as an installed package

@@ -2,16 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ps.codecs.feedback import NoFeedback
+from ps.codecs.feedback import Coder
 from ps.errors import weights_not_finite
+from ps.model.digests import digest_tensors
+from ps.model.notices import listed
+from ps.model.untrained import name_of, read_untrained
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Plan
 from ps.server.machine import Mean
@@ -30,7 +33,7 @@ class ServerContext:
     device: torch.device
     model: nn.Module  # a skeleton of its own, whose parameters it may point at other memory
     make_optimizers: Callable[[nn.Module], Optimizers]
-    feedback: NoFeedback
+    feedback: Coder
     seed: int
     part: Part  # the state to start from
 
@@ -83,6 +86,8 @@ class DenseShards(Shards):
         self.masters: dict[int, Tensor] = {}
         self._means: dict[int, Tensor] = {}
         self._pieces: dict[int, list[tuple[str, Tensor]]] = {}  # each one's name and weights
+        self._model = context.model
+        self._written: list[str] | None = None  # what the first update changed, but does not train
         self.optimizers = context.make_optimizers(context.model)
         self.optimizers.fuse()
         self.optimizers.put_groups(context.part["groups"])
@@ -127,7 +132,13 @@ class DenseShards(Shards):
         self.optimizers.observe(score)
 
     def notices(self) -> Iterable[str]:
-        return self.optimizers.notices()
+        yield from self.optimizers.notices()
+        if self._written:
+            yield (
+                f"the optimizer writes to {listed(self._written)}, which it does not train. That "
+                "changes the server's copy, which neither every worker nor the result has: write "
+                "it at the start of the model's forward instead"
+            )
 
     def row_optimizers(self) -> Mapping[str, RowOptimizer]:
         return self.optimizers.tables
@@ -153,11 +164,25 @@ class DenseShards(Shards):
             tensors += pieces
         self.optimizers.schedule(step)
         if tensors:
-            draws = self._plan.layout.single_owner  # torch's own optimizers draw no random numbers
-            with seeded(self._seed * 1_000_003 + step, self._device) if draws else nullcontext():
+            with self._guarding(step) if self._plan.layout.single_owner else nullcontext():
                 self.optimizers.step(tensors)
         for _, tensor in tensors:
             tensor.grad = None
+
+    @contextmanager
+    def _guarding(self, step: int) -> Iterator[None]:
+        """An optimizer that we do not know may draw random numbers, or write to anything."""
+        shares_memory = self._plan.nodes == 1 and self._device.type == "cpu"  # with the worker
+        before = {} if shares_memory or self._written is not None else self._digest_untrained()
+        with seeded(self._seed * 1_000_003 + step, self._device):
+            yield
+        if before:
+            after = self._digest_untrained()
+            self._written = [name_of(key) for key in before if before[key] != after.get(key)]
+
+    def _digest_untrained(self) -> dict[str, str]:
+        trained = {parameter.name for parameter in self._plan.layout.parameters}
+        return digest_tensors(read_untrained(self._model, trained))
 
     def weights(self, shard: int, ahead: float | None = None) -> Tensor:
         return self.masters[shard]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ps.step.calls import LOSSES, Call, is_part_of
 from ps.step.denominators import Trial, match_targets
 from ps.step.losses import Objective
-from ps.step.meaning import BINARY, Meaning, find_logits
+from ps.step.meaning import BINARY, Meaning, arrays, find_logits
 
 _ENDINGS = {"Sigmoid": "probabilities", "Softmax": "distribution", "LogSoftmax": "classes"}
 
@@ -40,8 +40,9 @@ def interpret(
 ) -> Findings:
     """All but the loss's denominator. `in_model` are the activations that the model called."""
     label, watch = trial.batch.label, trial.watch
-    part = _scored_part(trial.output, watch.losses)
-    scores = find_logits(trial.output if part is None else trial.output[part])
+    shown = _scored_part(trial.output, watch.losses, label)
+    scores = find_logits(trial.output if shown is None else trial.output[shown])
+    part = None if scores is find_logits(trial.output) else shown
     if scores is None or not scores.dim() or scores.is_nested:
         return Findings(replace(objective.meaning, classifies=False))
     ending, normalised = _ending(scores, in_model)
@@ -50,6 +51,8 @@ def interpret(
     declared = objective.outputs if label is not None or use is None else None
     taken = declared or (use.takes if use else None)
     outputs, notices = _outputs(taken, ending)
+    if isinstance(trial.output, tuple | list) and shown is None and label is not None:
+        notices += [_UNCLEAR_PART] * (len(list(arrays(trial.output))) > 1)
     term = use if use and use.takes_class_numbers else None
     if objective.outputs:
         classifies = objective.outputs != "values"
@@ -148,13 +151,15 @@ def _first_case(scores: Tensor, axis: int) -> Tensor:
     return moved[(0,) * (moved.dim() - 1)]
 
 
-def _scored_part(output: Any, losses: list[Call]) -> int | None:
-    """The place in a tuple of the first tensor that a loss for classes is given."""
-    terms = [call for call in losses if call.takes != "values"]
-    for place, each in enumerate(output) if isinstance(output, tuple | list) else ():
-        scored = isinstance(each, Tensor) and any(is_part_of(t.input, each) for t in terms)
-        if scored:
-            return None if each is find_logits(output) else place
+def _scored_part(output: Any, losses: list[Call], label: Any) -> int | None:
+    """The place in a tuple of the first tensor that a loss for classes is given or, failing that,
+    of the first that a loss compares with the label."""
+    for_classes = [call for call in losses if call.takes != "values"]
+    with_label = [call for call in losses if is_same(call.second, label)]
+    for terms in (for_classes, with_label) if isinstance(output, tuple | list) else ():
+        for place, each in enumerate(output):
+            if isinstance(each, Tensor) and any(is_part_of(term.input, each) for term in terms):
+                return place
     return None
 
 
@@ -170,9 +175,14 @@ _TAKEN_FOR_LOGIT = (
     "the loss does not show whether the model's output is a logit or a probability. The metrics "
     "and predict take it for a logit, so the class is 1 where it is above 0"
 )
+_UNCLEAR_PART = (
+    "the model returns several tensors, and the loss does not show which is the prediction. The "
+    "metrics and predict take the first that is no scalar: return the prediction first"
+)
 _RENUMBERED = (
     "the loss changes the labels before it uses them, but the metrics and predict number the "
-    "classes as the model's outputs, from 0: give the loss the labels as they are"
+    "classes as the model's outputs, from 0. Give the loss the labels as they are: psmesh "
+    "itself renumbers those that do not count from 0"
 )
 _UNCLEAR_AXIS = (
     "the model's output has shape (rows, {}), and its classes could lie along dimension 1 or "

@@ -34,7 +34,10 @@ def _classified(output: Tensor, label: Tensor, objective: Objective) -> tuple[Te
     kept = (label != objective.meaning.ignored) & (label != IGNORED)
     chances, label = chances[kept], label[kept]
     if (wrong := (label < 0) | (label >= chances.shape[1])).any():
-        raise DataError(f"column {objective.label!r} holds {label[wrong][0]}, which is not a class")
+        raise DataError(
+            f"column {objective.label!r} holds {label[wrong][0]}, which is not a class: the "
+            f"metrics number the model's outputs from 0 to {chances.shape[1] - 1}"
+        )
     return chances, label
 
 

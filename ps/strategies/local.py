@@ -28,7 +28,7 @@ _WITH_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 @dataclass(frozen=True)
 class LocalSGD(Strategy):
     name = "local_sgd"
-    keeps_weights: ClassVar[bool] = True
+    pushes_own_writes: ClassVar[bool] = True
     local_steps: int = 50
     outer_lr: float = 0.7
     outer_momentum: float = 0.9
@@ -146,14 +146,14 @@ class LocalPusher(Pusher):
 
     def _push_changes(self, step: int, exact: bool) -> None:
         """After an `exact` push, no worker has a change that its codec has yet to send."""
-        exact = exact and self.exchange.feedback.keeps_unsent  # else a packet leaves out little
-        coasts = self._strategy.outer_momentum  # else no change means no update
+        exact = exact and self.exchange.feedback.keeps_unsent  # other codecs hold back little
+        has_momentum = self._strategy.outer_momentum > 0  # which would move an unused parameter
         for index, shard in reversed(list(enumerate(self._shards))):  # first layers first
             change = None
             if self._weight:
                 now = self.replica.read(index)
                 change = torch.sub(self._anchors[index], now, out=now)
-            pieces = enumerate(shard.pieces if coasts else ())
+            pieces = enumerate(shard.pieces if has_momentum else ())
             unused = tuple(i for i, piece in pieces if piece.parameter not in self._used)
             self.exchange.push(Push(index, step, self._weight, unused, exact=exact), change)
         self._weight, self._used = 0.0, set()

@@ -85,7 +85,7 @@ class StalePusher(Pusher):
         if self.clip_norm is not None:
             self.replica.backward(loss, self.clip_norm)
             loss = None
-        header = Push(0, step, weight, last=step + 1 == leg.end, overflow=overflow)
+        header = Push(0, step, weight, last=step + 1 == leg.end)
         self.replica.backward_and_push(loss, header)
 
     def pull(self, clock: int, leg: Train) -> None:

@@ -45,8 +45,8 @@ class Pusher(ABC):
 
     @abstractmethod
     def push(self, gradient: Gradient, step: int, leg: Train) -> None:
-        """Uses the gradient of the step that follows `step` earlier ones. By the end of a leg,
-        nothing may be left to send."""
+        """Uses the gradient of `step`, which counts the run's steps from 0. By the end of a leg,
+        it must have sent all that it holds."""
 
     def pull(self, clock: int, leg: Train) -> None:
         """Starts to pull the weights for the next step, now that `clock` steps are done."""
@@ -72,7 +72,7 @@ class Strategy(ABC):
 
     name: ClassVar[str]  # the value of `Mesh.mode`
     runs_ahead: ClassVar[bool] = False  # workers go on before their pushes are answered
-    keeps_weights: ClassVar[bool] = False  # what the model writes to its weights is pushed
+    pushes_own_writes: ClassVar[bool] = False  # what the model writes to its weights is pushed
 
     @classmethod
     def of(cls, topology: str, codec: str, **settings: Any) -> Self:
@@ -86,7 +86,7 @@ class Strategy(ABC):
 
     @property
     def sync_every(self) -> int:
-        """The steps from one exchange to the next."""
+        """The steps from one exchange to the next. Legs are cut at multiples of it."""
         return 1
 
     def layout(self, model: nn.Module, optimizers: Optimizers) -> Layout:

@@ -36,13 +36,13 @@ class TrainingLoop:
         spec, model, rank, plan = worker.spec, worker.model, worker.rank, assign.plan
         self._worker = worker
         self._plan = plan
-        self._keeps_weights = spec.strategy.keeps_weights
+        self._pushes_own_writes = spec.strategy.pushes_own_writes
         lookups = Lookups(model, plan, rank, fetch, worker.device)
         self._replica = replica = Replica(model, plan, rank, spec.mesh.overlap, lookups, exchange)
         self._watch = Watch(model, worker.trained, total_steps)
         start_training(model, spec.in_eval)
         worker.untrained.load(state.get("buffers", {}), worker.device)
-        # By these the driver checks the model that it returns. Only a scored leg has them.
+        # The driver compares the returned model with these. They are taken when a leg is scored.
         self._digests: dict[str, dict[str, str]] = state.get("digests", {})
         scale = LossScale(*state.get("scale", ())) if spec.precision == "fp16" else None
         loss_sum = LossSum(*state.get("tally", ()))
@@ -64,7 +64,7 @@ class TrainingLoop:
             self.passes.loss_sum = LossSum()
         for step in range(leg.start, leg.stop):
             share = self.shares.take(leg.epoch, step)
-            compares = self.step + 1 in self._watch.steps and not self._keeps_weights
+            compares = self.step + 1 in self._watch.steps and not self._pushes_own_writes
             # An optimizer that we do not know may draw random numbers, and must be done with them.
             if compares or self._plan.layout.single_owner:
                 self._replica.weights.finish()
@@ -93,6 +93,7 @@ class TrainingLoop:
         return scores
 
     def state(self) -> dict[str, Any]:
+        """Checkpoints store these keys. "buffers" is the untrained state; "tally" the loss sum."""
         scale = self.passes.scale
         return {
             "buffers": self._worker.untrained.changed(),
@@ -104,9 +105,9 @@ class TrainingLoop:
 
     def notices(self) -> Iterator[str]:
         """Says why the result will not be that of one PyTorch process."""
-        yield from self._watch.of_unfreezing()
-        if not self._keeps_weights:
-            yield from self._watch.of_writes()
+        yield from self._watch.unfreezing_notices()
+        if not self._pushes_own_writes:
+            yield from self._watch.write_notices()
         if self._plan.workers > 1 or self._worker.spec.splits_shares(1):
-            yield from self._watch.of_hooks()
+            yield from self._watch.hook_notices()
         yield from self.pusher.notices()

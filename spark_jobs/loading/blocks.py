@@ -26,8 +26,9 @@ R = TypeVar("R")
 
 SLICES = 64
 SCHEMA = "key int, block binary"
-CUT_BYTES = 32 << 20  # of the rows that are cut at once
+CUT_BYTES = 16 << 20  # of the rows that are cut at once
 _JOINED_BYTES = 4 << 20
+_NUMBERS = (pa.float32(), pa.float64(), pa.int64())
 _HEADER = struct.Struct("<q")  # eight bytes keep the stream aligned
 
 
@@ -52,17 +53,35 @@ def _cut(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Summary, NDArray[np.int
     hashes = hash_batch(batch)
     slices = (hashes % np.uint64(SLICES)).astype(np.uint8)  # which sorts fast
     order, counts = np.argsort(slices, kind="stable"), np.bincount(slices)
-    sink, ends = pa.BufferOutputStream(), [0]
+    sink, ends, takers = pa.BufferOutputStream(), [0], list(map(_taker, batch.columns))
     for number, rows in enumerate(np.split(order, counts.cumsum()[:-1])):
         if len(rows):
             sink.write(_HEADER.pack(number))
             with pa.ipc.new_stream(sink, batch.schema) as writer:
-                writer.write_batch(batch.take(rows))
+                writer.write_batch(pa.record_batch([take(rows) for take in takers], batch.schema))
             ends.append(sink.tell())
     buffers = [None, pa.py_buffer(np.array(ends, np.int32)), sink.getvalue()]
     blocks = pa.Array.from_buffers(pa.binary(), len(ends) - 1, buffers)
     size = np.array([len(batch), batch.nbytes])
     return _keyed(np.flatnonzero(counts), blocks), Summary.of(batch, hashes, slices), size
+
+
+def _taker(array: pa.Array) -> Callable[[NDArray[np.int64]], pa.Array]:
+    """Arrow takes a list's items one by one. Lists of one length are far quicker as a matrix."""
+    kind = array.type
+    general: Callable[[NDArray[np.int64]], pa.Array] = array.take
+    if not pa.types.is_list(kind) or kind.value_type not in _NUMBERS or array.null_count:
+        return general
+    lengths, items = array.value_lengths().to_numpy(), array.flatten()
+    if items.null_count or lengths.min() < lengths.max():
+        return general
+    matrix = items.to_numpy().reshape(len(array), lengths[0])
+
+    def take(rows: NDArray[np.int64]) -> pa.Array:
+        bounds = np.arange(len(rows) + 1, dtype=np.int32) * lengths[0]
+        return pa.ListArray.from_arrays(bounds, matrix.take(rows, 0).ravel(), kind)
+
+    return take
 
 
 def _keyed(partitions: Any, blocks: pa.Array) -> pa.RecordBatch:

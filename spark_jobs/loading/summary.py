@@ -47,7 +47,9 @@ class Summary:
         if _LABEL in batch.schema.names and not pa.types.is_nested((label := batch[_LABEL]).type):
             # Every string is a class, also in a row that is skipped.
             summary.labels = _distinct(label.filter(training if _is_text(label) else complete))
-        for each in pc.unique(np.sort(hashes[complete]))[:_SAMPLED_ROWS].to_pylist():
+        least = np.unique(hashes[complete & (hashes < 2**64 // 64)])  # which spares most sorting
+        least = least if len(least) >= _SAMPLED_ROWS else np.unique(hashes[complete])
+        for each in least[:_SAMPLED_ROWS].tolist():
             summary.sample[each] = batch.take([int(np.argmax(hashes == each))])
         return summary
 
@@ -90,8 +92,10 @@ class Summary:
             self._measure(name, array.flatten(), depth + 1)
 
     def _count(self, name: str, depth: int, lengths: pa.Array) -> None:
-        found = pc.value_counts(lengths.drop_null()).to_pylist()
-        self.lengths[name][depth].update({each["values"]: each["counts"] for each in found})
+        runs = pc.run_end_encode(lengths.drop_null())  # usually one
+        found, places = np.unique(runs.values.to_numpy(), return_inverse=True)
+        counts = np.bincount(places, np.diff(runs.run_ends.to_numpy(), prepend=0)).astype(int)
+        self.lengths[name][depth].update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
 
 
 def _distinct(label: pa.Array) -> set[Any]:

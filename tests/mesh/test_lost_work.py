@@ -52,7 +52,7 @@ def test_nodes_that_die_together_are_one_failure(tmp_path):
 
 
 def test_a_worker_that_is_killed_again_and_again_points_at_memory(tmp_path):
-    layer = Saboteur(tmp_path, {1: kill}, victims=100)
+    layer = Saboteur(tmp_path, {1: kill}, victims=100, together=False)
     with pytest.raises(ClusterError, match=r"failure 3 with no progress.*memory.*micro_batch_size"):
         run(layer, 1, mesh={"max_failures": 2})
     assert len(layer.struck()) == 3

@@ -279,3 +279,24 @@ def test_a_digest_notices_order_signs_and_single_values(dtype):
     digests = digest_tensors({str(i): each for i, each in enumerate(variants)})
     assert len(set(digests.values())) == len(variants)
     assert digest_tensors({"0": values.T.contiguous().T})["0"] == digests["0"]
+
+
+def test_an_optimizer_that_writes_to_what_it_does_not_train_gets_a_notice(caplog):
+    def averaging(model):
+        def hook(*_):
+            model[0].weight.data.mul_(0.9)
+
+        optimizer = sgd(model)
+        optimizer.register_step_post_hook(hook)
+        return optimizer
+
+    model = mlp()
+    model[0].requires_grad_(False)
+    train(model, classes(), optimizer=averaging, mesh={"topology": "star"})
+    assert "the optimizer writes to 0.weight, which it does not train" in caplog.text
+
+
+def test_a_trained_part_that_leaves_eval_gets_a_notice(caplog):
+    model = mlp(3, nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32)).eval())
+    train(model, classes(), 1)
+    assert "1.1 lies in a part that is in eval()" in caplog.text

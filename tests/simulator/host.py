@@ -3,7 +3,7 @@
 import torch
 
 from ps import messages as m
-from ps.codecs.feedback import NoFeedback
+from ps.codecs.feedback import Coder
 from ps.coordinator.processes import even_spans
 from ps.exchange.exchange import Exchange
 from ps.mesh import strategy_of
@@ -75,7 +75,7 @@ class Host:
         return self.training
 
 
-class Sums(NoFeedback):
+class Sums(Coder):
     """The server's arithmetic, which no codec touches."""
 
     def __init__(self, masters):

@@ -161,11 +161,14 @@ def test_what_may_change_is_never_reused(spark, tmp_path, routes):
 
 
 def test_only_the_latest_rows_stay_in_sparks_files(spark):
-    manager = spark._jvm.org.apache.spark.SparkEnv.get().blockManager().diskBlockManager()
-    folders = [Path(each.toString()) for each in manager.localDirs()]
+    folders = spark._jvm.org.apache.spark.util.Utils.getOrCreateLocalRootDirs(
+        spark._jsc.sc().conf()
+    )
 
     def files():
-        return {path for folder in folders for path in folder.rglob("shuffle_*.data")}
+        return {
+            path for folder in folders for path in Path(folder).glob("blockmgr-*/*/shuffle_*.data")
+        }
 
     before = files()
     for count in (5, 6, 7):
@@ -181,7 +184,9 @@ def test_equal_rows_are_shared_evenly(spark, tmp_path):
 
     model = nn.Linear(1, 1)
     model.register_forward_pre_hook(count)
-    rows = spark.range(3000).selectExpr("array(if(id % 10 = 0, id / 3000, 1)) features", "0.0 label")
+    rows = spark.range(3000).selectExpr(
+        "array(if(id % 10 = 0, id / 3000, 1)) features", "0.0 label"
+    )
     (record,) = trainer(model, 3, loss="mse", batch_size=300).fit(rows).history
     shares = [path.stat().st_size for path in tmp_path.iterdir() if path.name != str(os.getpid())]
     assert shares == [1000] * 3

@@ -17,14 +17,15 @@ class Saboteur(nn.Module):
 
     `strikes` maps a pass, counted by this process, to an action; negative ones count validation
     passes. Each strike fires once in all, in the first `victims` processes that get there,
-    which wait for each other.
+    which wait for each other if they strike `together`.
     """
 
-    def __init__(self, folder, strikes=None, victims=1):
+    def __init__(self, folder, strikes=None, victims=1, together=True):
         super().__init__()
         self.folder = Path(folder)
         self.strikes = strikes or {}
         self.victims = victims
+        self.awaited = victims if together else 1
         self.passes = {True: 0, False: 0}
         self._driver = os.getpid()
 
@@ -38,7 +39,7 @@ class Saboteur(nn.Module):
         if count in self.strikes and any(
             claim(self.folder / f"strike{count}-{i}") for i in range(self.victims)
         ):
-            eventually(lambda: len(list(self.folder.glob(f"strike{count}-*"))) == self.victims)
+            eventually(lambda: len(list(self.folder.glob(f"strike{count}-*"))) >= self.awaited)
             self.strikes[count]()
         return x
 

@@ -311,6 +311,15 @@ def test_of_a_tuple_the_metrics_take_what_the_loss_takes(place):
         Job(model, "cross_entropy", X, Y).loss()
 
 
+def test_of_a_tuple_of_values_the_prediction_is_what_meets_the_label():
+    model, label = linear(1, lambda scores: (-scores, scores)), X[:, :1]
+    job = Job(model, lambda o, y: F.mse_loss(o[1], y) + o[0].square().mean(), X, label, ["mae"])
+    assert job.scores()["mae"] == pytest.approx((model(X)[1] - label).abs().mean().item())
+    assert "several" not in str(job.found.notices)
+    unclear = Job(model, lambda o, y: (o[1] - y).square().mean(), X, label)
+    assert "does not show which is the prediction" in str(unclear.found.notices)
+
+
 @pytest.mark.parametrize(
     ("finish", "loss", "warned"),
     [

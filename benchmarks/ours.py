@@ -40,6 +40,9 @@ class Stopwatch:
         if self.enough():
             raise Enough
 
+    def measured(self, latest: dict) -> None:
+        pass
+
     def record(self, record: dict) -> None:
         self.readings.append(Reading.of(self.hosts))
         self.records.append(record)

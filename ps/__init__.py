@@ -14,6 +14,7 @@ from ps.errors import (
 
 if TYPE_CHECKING:
     from ps.mesh import Mesh
+    from ps.step.context import all_gather, log, position
     from ps.tables.layers import Embedding, EmbeddingBag
 
 __all__ = [
@@ -26,13 +27,21 @@ __all__ = [
     "SettingsError",
     "StorageError",
     "TrainingError",
+    "all_gather",
+    "log",
+    "position",
 ]
+
+_EXPORTS = {  # by module
+    "mesh": ("Mesh",),
+    "step.context": ("all_gather", "log", "position"),
+    "tables.layers": ("Embedding", "EmbeddingBag"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`Mesh` and the layers need torch, which `psmesh --help` should not wait for."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("ps.mesh" if name == "Mesh" else "ps.tables.layers"), name
-    )
+    """These need torch, which `psmesh --help` should not wait for."""
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """Every error that psmesh raises."""
 
+import linecache
+import re
 import signal
 import traceback
 from pathlib import Path
@@ -61,7 +63,14 @@ def describe(error: BaseException, where: str) -> tuple[str, str]:
 
 def revive(kind: str, text: str) -> MeshError:
     known = {cls.__name__: cls for cls in MeshError.__subclasses__()}
-    return known.get(kind, MeshError)(text)
+    return known.get(kind, MeshError)(_BARE_FRAME.sub(_with_source, text))
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    """Executors have no source of a script or a notebook, and the driver has."""
+    source = linecache.getline(frame[2], int(frame[3])).strip()
+    return f"{frame[0]}{frame[1]}  {source}\n" if source else frame[0]
 
 
 _PACKAGE = Path(__file__).parent
+_BARE_FRAME = re.compile(r'^( +)File "(.*)", line (\d+), in .*\n(?!\1  )', re.M)

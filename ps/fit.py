@@ -3,31 +3,26 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import nn
 
+from ps.assemble import assemble, put_stored_tables
+from ps.coordinator.callbacks import Callbacks
 from ps.coordinator.driver import AlreadyFinished, Driver, Observer
 from ps.coordinator.launcher import Launcher
 from ps.coordinator.world import Pace, Schedule
 from ps.errors import SettingsError, StorageError
 from ps.model import notices
 from ps.model.modes import start_training
-from ps.model.untrained import write_untrained
-from ps.optim.optimizers import Optimizers
-from ps.plan.model import Table
-from ps.spec import TrainSpec
-from ps.state.parts import State
+from ps.spec import TrainSpec, load_fixed
 from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
 from ps.state.stopping import EarlyStopping, Stopper
 from ps.step.metrics import higher_is_better
-from ps.tables.layers import put_tables
-from ps.tensors.convert import dtype_of
-from ps.tensors.files import spill
 
 log = logging.getLogger("psmesh")
 
@@ -48,26 +43,35 @@ def fit(
     resume: str = "auto",
     pace: Pace = Pace(),  # noqa: B008
     began: float | None = None,
+    callbacks: Sequence[Callable[..., object]] = (),
+    description: Mapping[str, bytes] = {},
 ) -> Fitted:
-    """`began` is when the caller set out to load the rows, by `time.monotonic`."""
+    """`began` is when the caller set out to load the rows, by `time.monotonic`.
+
+    `description` has files for each checkpoint, with which it can be used as a model.
+    """
     began = began or time.monotonic()
     plateau, stopper = _plateau_entry(spec, validates), _stopper(spec, validates)
     spec = spec.copy()
     _tell(notices.of_modes(spec.model, spec.in_eval))
     start_training(spec.model, spec.in_eval)
+    limits = spec.epochs, spec.max_steps
+    listeners = Callbacks(callbacks, run, limits, partial(_read_model, spec, run))
     resumed = None
     if stored := run.start(resume):
         resumed = stored.manifest
         _check_length(resumed.progress, spec, run)
         # A script may build its model without a seed, so what is not trained is stored too.
-        spec.load_fixed(stored.fixed)
+        load_fixed(spec.model, stored.fixed)
+        listeners.read()
         del stored
         if stopper:
             _check_best(stopper, resumed.progress, run)
     workers = launcher.choose_workers(resumed.plan.workers if resumed else None)
     if spec.layout.single_owner and workers > 1 and not spec.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
-    _tell(notices.of_batch_norm(spec.model, workers, spec.splits_shares(workers)))
+    in_passes, syncs = spec.splits_shares(workers), not spec.gather_refusal
+    _tell(notices.of_batch_norm(spec.model, workers, in_passes, syncs))
     if spec.has_eval_weights and validates:
         log.warning(
             "validation scores the optimizer's training weights, but the result has those of its "
@@ -86,9 +90,11 @@ def fit(
         validate_every=spec.validate_every,
         stopper=stopper,
         began=began,
+        shows_weights=listeners.show_weights,
+        is_stopped=listeners.is_stopped,
     )
     try:
-        Driver(spec, schedule, run, launcher, observer, resumed).drive()
+        Driver(spec, schedule, run, launcher, observer, listeners, resumed, description).drive()
     except AlreadyFinished:
         log.warning(
             "%s holds this run, finished, so nothing is trained. Raise epochs, or whichever limit "
@@ -118,34 +124,20 @@ def _gather(spec: TrainSpec, schedule: Schedule, run: Run) -> Fitted:
             end = replace(end, history=(*end.history[:-1], last), best=0)
     if schedule.stopper and (verdict := schedule.stopper.verdict(end)):
         log.warning("%s", verdict)
-    model = _assemble(spec, stored.state)
-    tables = enumerate(spec.layout.tables)
-    put_tables(model, {table.name: _join_table(stored, i, table, run) for i, table in tables})
+    _tell(assemble(spec, stored.state))
+    put_stored_tables(spec.model, stored.checkpoint, run.folder.local_path)
     history = list(end.history)
     run.history.replace(history)
-    shapes = {name: shape for c in stored.manifest.row_counts for name, shape in c.shapes.items()}
-    return Fitted(model, history, shapes)
+    return Fitted(spec.model, history, stored.manifest.shapes)
 
 
-def _assemble(spec: TrainSpec, state: State) -> nn.Module:
-    """The model in `eval()`, but for its tables, checked against the one that the workers had."""
-    model = spec.model
-    for name, weights in state.weights.items():
-        parameter = model.get_parameter(name)
-        parameter.data = torch.empty_like(parameter.data).copy_(weights)
-    write_untrained(model, state.workers[0]["buffers"], torch.device("cpu"))
-    digests = [worker.get("digests", {}) for worker in state.workers]
-    changed = {name: d for each in digests[::-1] for name, d in each.get("attributes", {}).items()}
-    _tell(notices.of_attributes(model, changed))
-    _tell(notices.of_tensors(model.eval(), digests[0].get("tensors", {})))
-    if spec.has_eval_weights:
-        optimizers = Optimizers(model, spec.optimizer)
-        optimizers.put_groups(state.groups)
-        for name, slots in state.slots.items():
-            optimizers.put_slots(name, model.get_parameter(name), slots)
-        for optimizer in optimizers.with_modes():
-            optimizer.eval()
-    return model
+def _read_model(spec: TrainSpec, run: Run) -> nn.Module:
+    """A new model with the weights of the latest checkpoint."""
+    if (stored := run.latest()) is None:
+        raise StorageError(f"the last checkpoint cannot be read back from {run.folder}")
+    assemble(twin := spec.copy(), stored.state)
+    put_stored_tables(twin.model, stored.checkpoint, run.folder.local_path)
+    return twin.model
 
 
 def _tell(texts: Iterable[str]) -> None:
@@ -176,13 +168,6 @@ def _check_best(stopper: Stopper, progress: Progress, run: Run) -> None:
         )
 
 
-def _join_table(stored: Stored, index: int, table: Table, run: Run) -> Tensor:
-    rows = (block.values[:, 0] for block in stored.blocks(index))
-    if not table.large:
-        return torch.cat([each.contiguous() for each in rows])
-    return spill(rows, (table.rows, table.width), dtype_of(table.dtype), run.folder.local_path)
-
-
 def _check_length(progress: Progress, spec: TrainSpec, run: Run) -> None:
     reached = {
         "epochs": progress.epoch - (not progress.step),
@@ -203,6 +188,8 @@ def _stopper(spec: TrainSpec, validates: bool) -> Stopper | None:
 
 
 def _plateau_entry(spec: TrainSpec, validates: bool) -> str | None:
+    if spec.configure:  # which names a logged value
+        return spec.plateau
     score = spec.plateau
     if score not in (None, "loss") and not validates:
         raise SettingsError("a plateau scheduler with mode='max' needs validation")

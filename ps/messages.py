@@ -9,6 +9,10 @@ from ps.plan.model import Plan
 
 Address = tuple[str, int]
 Payload = bytes | memoryview
+Logged = dict[
+    str, tuple[float | None, float]
+]  # by name: a sum, and its weight. JSON makes NaN None
+Turn = tuple[int, int, int]  # one pass: the steps done; 0 in validation, else 1; the batch's number
 COORDINATOR = -1  # stands where a rank would
 
 
@@ -33,6 +37,15 @@ class LossSum(Struct, frozen=True):
     rows: int = 0
     loss: float = 0.0  # summed, to be divided by `weight`
     weight: float = 0.0
+
+
+class Reading(Struct):
+    """What one node saw of one step. Each field stays as it is on a node that cannot know it."""
+
+    loss: float = 0.0  # summed, to be divided by `weight`
+    weight: float = 0.0
+    squared_norm: float | None = None  # of the gradient's shards that it owns
+    lr: float | None = None
 
 
 class Gauge(Struct):
@@ -77,15 +90,24 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Admits a node. Payload: the pickled `TrainSpec`. `path` is the driver's import path."""
+    """Admits a node. Payload: the pickled `TrainSpec`, unless its host has `copies` of that."""
 
-    path: tuple[str, ...]
+    path: tuple[str, ...]  # the driver's import path
+    sha256: str = ""  # of the pickle, if it is large enough to share
+    copies: tuple[str, ...] = ()
+
+
+class HasSpec(Message, frozen=True):
+    """Says where others on this host can read the pickle. None: this node could read no copy."""
+
+    file: str | None
 
 
 class Loaded(Message, frozen=True):
     counts: dict[int, RowCounts]  # by slice
     device: str = "cpu"
     as_dealt: bool = True  # else the source has changed since the rows were dealt
+    span: tuple[float, float] = (0, 0)
 
 
 # Orders
@@ -97,6 +119,8 @@ class Assign(Message, frozen=True):
     generation: int
     plan: Plan
     rows: tuple[int, ...]  # by slice
+    validation_rows: tuple[int, ...]
+    spans: tuple[tuple[float, float], ...]  # by worker
     windows: int  # of an epoch
     host: str
 
@@ -145,11 +169,16 @@ class Train(Message, frozen=True):
     opens: bool  # a record of `history`
     closes: bool
     scored: bool = False  # the weights that it ends with are to be validated, or returned
+    stride: int = 1  # the steps from one point of the curves to the next
 
     @property
     def end(self) -> int:
         """The steps of the run that are done after this leg."""
         return self.base + self.stop
+
+    def measures(self, step: int) -> bool:
+        """Is a `Reading` due for this step of the run, counted from 0?"""
+        return (step + 1) % self.stride == 0 or step + 1 == self.end
 
 
 class Validate(Message, frozen=True):
@@ -200,6 +229,8 @@ class Trained(Done, frozen=True):
     gauges: dict[str, Gauge] = {}
     busy: dict[str, float] = {}  # a worker's seconds by phase; for the rest of the leg it waited
     notices: tuple[str, ...] = ()  # for the user, who hears each once
+    logged: Logged = {}
+    readings: dict[int, Reading] = {}  # by step
 
 
 class Copied(Done, frozen=True):
@@ -255,6 +286,7 @@ class Push(Message, frozen=True):
     last: bool = False  # of its leg
     exact: bool = False  # no codec has touched it, and none is to touch the weights that answer it
     overflow: bool = False  # a worker's fp16 gradient was not finite
+    measured: bool = False  # the owner is to note the norm of the mean
 
 
 class Norm(Message, frozen=True):
@@ -280,6 +312,15 @@ class SnapshotPart(Message, frozen=True):
 
     snapshot: int
     owner: int
+
+
+class Gather(Message, frozen=True):
+    """A tensor for another worker's pass, as payload; none if there is no `dtype`."""
+
+    turn: Turn
+    topic: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
 
 
 class Fetch(Message, frozen=True):
@@ -315,9 +356,9 @@ class Excerpt(Message, frozen=True):
 
 
 AnyMessage = (
-    Ping | Peer | Hello | Welcome | Loaded
+    Ping | Peer | Hello | Welcome | HasSpec | Loaded
     | Assign | Restore | PublishAll | Train | Validate | Observe | Snapshot
     | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed | Unfit
-    | Push | Norm | Publish | SnapshotPart
+    | Push | Norm | Publish | Gather | SnapshotPart
     | Fill | Mirror | Read | Fetch | Fetched | Copy | Changes | Excerpt
 )  # fmt: skip

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ps.model.code import describe_code
 from ps.model.copies import copy_but, skeleton
 from ps.model.modes import kept_in_eval
 from ps.model.untrained import EXTRA, TRANSIENT, read_untrained, write_untrained
+from ps.optim.factories import Configure, Length, call_factories
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Layout
 from ps.solvers.solver import Solver
@@ -49,6 +51,7 @@ class TrainSpec:
     feed: Feed = field(default_factory=Feed)
     optimizer: Callable[[nn.Module], Any] = default_optimizer
     scheduler: Callable[[Any, int], Any] | None = None
+    configure: Configure | None = None  # it takes the place of those two
     batch_size: int = 256
     micro_batch_size: int | None = None
     epochs: int = 1
@@ -148,14 +151,17 @@ class TrainSpec:
 
     def _rehearse(self) -> Optimizers:
         """The user's optimizers and schedulers, built on a stand-in for the model."""
-        return self.make_optimizers(skeleton(self.model), _ANY_LENGTH)
+        return self.make_optimizers(skeleton(self.model))
 
-    def make_optimizers(self, model: nn.Module, total_steps: int) -> Optimizers:
-        return Optimizers(model, self.optimizer, self.scheduler, total_steps)
+    def make_optimizers(self, model: nn.Module, length: Length | None = None) -> Optimizers:
+        length = length or Length(_ANY_LENGTH, max(1, _ANY_LENGTH // self.epochs))
+        configure = self.configure or partial(call_factories, self.optimizer, self.scheduler)
+        return Optimizers(model, configure(model, length))
 
     def _plateau(self, rehearsal: Optimizers) -> str | None:
         """The loss or, for one that looks for a maximum, the first metric."""
-        mode = rehearsal.plateau_mode()
+        if (mode := rehearsal.plateau_mode()) and rehearsal.monitor:
+            return rehearsal.monitor
         if mode == "max" and not self.metrics:
             raise SettingsError("a plateau scheduler with mode='max' needs a metric")
         return mode and ("loss" if mode == "min" else next(iter(self.metrics)))
@@ -163,6 +169,17 @@ class TrainSpec:
     @property
     def forward_rows(self) -> int:
         return self.micro_batch_size or self.batch_size
+
+    @property
+    def gather_refusal(self) -> str | None:
+        """Why workers cannot exchange tensors within a step. None if they can."""
+        if not self.strategy.in_lockstep:
+            return f"needs all workers in one step, and so mode='sync', not {self.mesh.mode!r}"
+        return (
+            "needs a whole batch at once: leave out micro_batch_size"
+            if self.micro_batch_size
+            else None
+        )
 
     def splits_shares(self, workers: int) -> bool:
         """Does a worker take more than one forward pass for its rows of a batch?"""
@@ -193,7 +210,7 @@ class TrainSpec:
     def optimizer_bytes(self) -> int:
         """The size of the dense optimizer's state, found by a step on a copy of the model."""
         model = copy.deepcopy(self.model)
-        optimizers = Optimizers(model, self.optimizer)
+        optimizers = self.make_optimizers(model)
         named = [(p.name, model.get_parameter(p.name)) for p in self.layout.parameters]
         for _, parameter in named:
             parameter.grad = torch.ones_like(parameter)
@@ -209,9 +226,10 @@ class TrainSpec:
         fixed = {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
         return fixed | _beyond_state_dict(read_untrained(self.model))
 
-    def load_fixed(self, fixed: Mapping[str, Tensor]) -> None:
-        self.model.load_state_dict(fixed, strict=False)
-        write_untrained(self.model, _beyond_state_dict(fixed), torch.device("cpu"))
+
+def load_fixed(model: nn.Module, fixed: Mapping[str, Tensor]) -> None:
+    model.load_state_dict(fixed, strict=False)
+    write_untrained(model, _beyond_state_dict(fixed), torch.device("cpu"))
 
 
 def _beyond_state_dict(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:

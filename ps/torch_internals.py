@@ -1,10 +1,11 @@
 """Every use of torch's private API, so that a release which changes it breaks one file."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,18 @@ Loss = nn.modules.loss._Loss
 COMPILER = "torch._dynamo"  # a module that is slow to import, as the first optimizer does
 SCHEDULER_FLAG = "_opt_called"  # an attribute that a scheduler sets on its optimizer
 multiply_all = torch._foreach_mul_
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def outside_compiled_code(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler for a program that never uses it."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        plain = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return plain(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -71,6 +84,16 @@ def has_run_compiled_code() -> bool:
     dynamo = sys.modules.get(f"{COMPILER}.utils")
     compiled = dynamo and dynamo.counters.get("frames")
     return bool(compiled or torch._C._last_executed_optimized_graph())
+
+
+def unwatched() -> AbstractContextManager[object]:
+    """In the block, no `TorchFunctionMode` sees any operation."""
+    return torch._C.DisableTorchFunction()
+
+
+def latest_value(metric: Any) -> Any:
+    """What a torchmetrics object returned when it was last called. None if it never was."""
+    return metric._forward_cache
 
 
 def as_plain_tensors() -> AbstractContextManager[object]:

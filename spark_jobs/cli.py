@@ -23,7 +23,7 @@ SparkOptions = Annotated[
     typer.Argument(metavar="[-- OPTIONS]", help="Options for spark-submit, such as --master."),
 ]
 ModelPath = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A saved model, such as a run_dir's model/.")
+    str, typer.Argument(metavar="MODEL", help="A saved model, a run_dir or a checkpoint.")
 ]
 InputPath = Annotated[str, typer.Argument(metavar="INPUT", help="A path, a URI or table:NAME.")]
 FormatFlag = Annotated[
@@ -44,12 +44,19 @@ def psmesh() -> None:
 
 
 @app.command()
-def train(job: JobFile, options: SparkOptions = None, overrides: Overrides = None) -> None:
+def train(
+    job: JobFile,
+    options: SparkOptions = None,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Run a few steps in this process, and write nothing.")
+    ] = False,
+) -> None:
     """Train the model that a job file describes."""
     tables = read_job(job, overrides or ())
     from spark_jobs.job.run import train_job
 
-    train_job(job, tables, options or ())
+    train_job(job, tables, options or (), dry_run)
 
 
 @app.command()

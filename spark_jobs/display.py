@@ -1,73 +1,67 @@
-"""What the user sees of a fit: a bar on a terminal, and plain lines anywhere else."""
+"""What the user sees of a fit: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import html
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
-from ps.state.progress import Record
+from ps.state.progress import RECORD_KEYS, Record
 
 _LINE_SECONDS = 30.0
+_NOTEBOOK_SECONDS = 0.5
+_LOADING = "loading rows"
 
 
 class Display:
-    """Shows a fit's progress, and passes each record to the user's callbacks."""
+    """Prints a line for each record, and one on how it goes if that takes long."""
 
-    def __init__(
-        self, epochs: int, callbacks: Sequence[Callable[[Record], object]], steps: bool = False
-    ) -> None:
+    def __init__(self, epochs: int, steps: bool = False) -> None:
         """`steps` says that records close inside an epoch too."""
         self._steps = steps
         self._epochs = epochs
-        self._callbacks = callbacks
         self._began = self._spoke = time.monotonic()
         self._devices: Counter[str] = Counter()
-        self._bar: Progress | None = None
-        if sys.stderr.isatty():
-            columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-            self._bar = Progress(
-                "{task.description}",
-                *columns,
-                console=Console(stderr=True, markup=False, emoji=False, highlight=False),
-                transient=True,
-                refresh_per_second=4,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            self._task = self._bar.add_task("loading rows", total=None)
+        self._first: tuple[float, int] | None = None  # when it saw a step, and which
+        self._step = self._total = 0
+        self._latest: Record = {}
 
     def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar:
-            self._bar.stop()
+        pass
 
     def loading(self, rows: int, size: int) -> None:
         rate = size / 1e6 / (time.monotonic() - self._began)
-        text = f"loading: {rows:,} rows, {rate:,.0f} MB/s" if rows else "loading rows"
-        if self._bar:
-            self._bar.update(self._task, description=text)
-        elif time.monotonic() - self._spoke > _LINE_SECONDS:
-            self._say(text)
+        self._show(f"loading: {rows:,} rows, {rate:,.0f} MB/s" if rows else _LOADING, None)
 
     def assembled(self, devices: Sequence[str]) -> None:
         kinds = Counter(device.partition(":")[0] for device in devices)
         if kinds != self._devices:
-            self._devices = kinds
+            self._devices, self._first = kinds, None
             places = [f"{n} worker{'s' * (n > 1)} on {kind}" for kind, n in kinds.items()]
             self._say(f"training with {' and '.join(places)}")
 
     def progress(self, step: int, total: int) -> None:
-        if self._bar:
-            self._bar.update(self._task, description="step", completed=step, total=total)
-        elif time.monotonic() - self._spoke > _LINE_SECONDS:
-            self._say(f"step {step:,} of {total:,}")
+        now, self._step, self._total = time.monotonic(), step, total
+        began, first = self._first = self._first or (now, step)
+        parts = [f"step {step:,} of {total:,}"]
+        parts += [f"loss {self._latest['loss']:.4f}"] if "loss" in self._latest else []
+        parts += [f"{self._latest['rows_per_second']:,.0f} rows/s"] if self._latest else []
+        if step > first:
+            left = (now - began) * (total - step) / (step - first)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        self._show("  ".join(parts), step / max(1, total))
+
+    def measured(self, latest: Record) -> None:
+        self._latest = latest
+        self.progress(latest.get("step", self._step), self._total)
 
     def record(self, record: Record) -> None:
         counts = [f"{record[key]:,} {key}" for key in ("rows", "skipped") if record[key]]
@@ -76,14 +70,74 @@ class Display:
             f"epoch {record['epoch']}/{self._epochs}{step}  {format_scores(record)}  "
             f"({', '.join(counts)}, {record['seconds']:.1f} s)"
         )
-        for callback in self._callbacks:
-            callback(record)
+
+    def _show(self, text: str, share: float | None) -> None:
+        if time.monotonic() - self._spoke > _LINE_SECONDS:
+            self._say(text)
 
     def _say(self, line: str) -> None:
         self._spoke = time.monotonic()
         print(line, file=sys.stderr, flush=True)
 
 
+class TerminalDisplay(Display):
+    def __enter__(self) -> Self:
+        self._bar = Progress(
+            BarColumn(bar_width=16),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, markup=False, emoji=False, highlight=False),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task(_LOADING, total=None)
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def _show(self, text: str, share: float | None) -> None:
+        self._bar.update(self._task, description=text, completed=share, total=share and 1)
+
+
+class NotebookDisplay(Display):
+    """One output that is updated in place. It needs no widgets, and stays in the saved notebook."""
+
+    def __enter__(self) -> Self:
+        self._shown, self._pending = 0.0, _as_output(_LOADING, None)
+        display = sys.modules["IPython.display"].display
+        self._output = display(self._pending, raw=True, display_id=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._output.update(self._pending, raw=True)
+
+    def _show(self, text: str, share: float | None) -> None:
+        self._pending = _as_output(text, share)
+        if time.monotonic() - self._shown > _NOTEBOOK_SECONDS:
+            self._shown = time.monotonic()
+            self._output.update(self._pending, raw=True)
+
+    def _say(self, line: str) -> None:
+        print(line, flush=True)  # a notebook paints standard error as it does errors
+
+
+def open_display(epochs: int, steps: bool) -> Display:
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    if hasattr(shell, "kernel"):
+        return NotebookDisplay(epochs, steps)
+    return (TerminalDisplay if sys.stderr.isatty() else Display)(epochs, steps)
+
+
+def _as_output(text: str, share: float | None) -> dict[str, str]:
+    value = "" if share is None else f' value="{share:.4f}"'
+    label = f'<span style="white-space: pre-wrap">{html.escape(text)}</span>'
+    return {"text/plain": text, "text/html": f"<progress{value}></progress> {label}"}
+
+
 def format_scores(record: Mapping[str, Any]) -> str:
-    scores = {k: v for k, v in record.items() if k == "loss" or k.startswith("val_")}
-    return "  ".join(f"{k} {v:.4f}" for k, v in scores.items() if isinstance(v, int | float))
+    """The losses, the metrics, and what the model has logged."""
+    scores = {k: v for k, v in record.items() if k.endswith("loss") or k not in RECORD_KEYS}
+    shown = (f"{k} {v:.4f}" for k, v in scores.items() if isinstance(v, int | float))
+    return "  ".join(text if text.isprintable() else repr(text) for text in shown)

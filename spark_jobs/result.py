@@ -12,12 +12,14 @@ from ps.state.progress import Record
 from ps.state.storage import Folder
 from spark_jobs.columns.select import check_frame
 from spark_jobs.scoring import frames, saved
+from spark_jobs.scoring.checkpoints import load_any
+from spark_jobs.scoring.description import TrainedModel
 
 
 class Result:
     """A trained model, with the knowledge of which columns feed it."""
 
-    def __init__(self, trained: saved.TrainedModel) -> None:
+    def __init__(self, trained: TrainedModel) -> None:
         self._trained = trained
 
     @property
@@ -52,9 +54,9 @@ def load(
     *,
     loss: Any = None,
 ) -> Result:
-    """Open a saved model.
+    """Open a saved model, a `run_dir`, finished or not, or one checkpoint in it.
 
     Given `model`, it reads only weights and JSON; `collate` and `loss` then supply what else was
     code. Given none, it imports or unpickles the stored code, so trust the source.
     """
-    return Result(saved.load(Folder.at(path), model, collate, loss))
+    return Result(load_any(Folder.at(path), model, collate, loss))

@@ -1,10 +1,10 @@
-"""Callbacks that log each record of `history` to TensorBoard or to MLflow."""
+"""Callbacks that log a run's records and curves to TensorBoard or to MLflow."""
 
 import importlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,29 @@ _MLFLOW_REFUSES = re.compile(r"[^\w\-. /]")  # in a metric's name
 _UNLOGGED = ("step", "worker_seconds")  # the x-axis; and what grows with the number of workers
 
 
-class TensorBoard:
+class _Tracker:
+    _latest = 0, False  # the step that it last logged, and whether that closed a record
+
+    def __call__(self, record: Record) -> None:
+        self._log([record], is_record=True)
+
+    def log_steps(self, points: Sequence[Record]) -> None:
+        """Logs the curves within an epoch, as `step_loss`, `step_lr` and `step_grad_norm`."""
+        self._log(
+            [{k if k == "step" else f"step_{k}": v for k, v in p.items()} for p in points], False
+        )
+
+    def _log(self, records: Sequence[Record], is_record: bool) -> None:
+        restarts = (records[0]["step"], is_record) <= self._latest
+        self._latest = records[-1]["step"], is_record
+        self._write(records, restarts)
+
+    def _write(self, records: Sequence[Record], restarts: bool) -> None:
+        """`restarts` says that another fit has begun."""
+        raise NotImplementedError
+
+
+class TensorBoard(_Tracker):
     """Writes event files into `log_dir`."""
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
@@ -27,24 +49,23 @@ class TensorBoard:
         self._log_dir = resolve(log_dir)
         self._name = os.fspath(log_dir)
         self._writer: Any = None
-        self._step = 0
 
-    def __call__(self, record: Record) -> None:
+    def _write(self, records: Sequence[Record], restarts: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         with _failing(f"TensorBoard's {self._name}"):
-            if self._writer is None or record["step"] <= self._step:
+            if self._writer is None or restarts:
                 if self._writer:
                     self._writer.close()
                 # Hides what an earlier fit logged from this step on, as this one does it again.
-                self._writer = SummaryWriter(self._log_dir, purge_step=record["step"])
-            for name, value in _scalars(record).items():
-                self._writer.add_scalar(name, value, record["step"])
+                self._writer = SummaryWriter(self._log_dir, purge_step=records[0]["step"])
+            for record in records:
+                for name, value in _scalars(record).items():
+                    self._writer.add_scalar(name, value, record["step"])
             self._writer.flush()
-        self._step = record["step"]
 
 
-class MLflow:
+class MLflow(_Tracker):
     """Logs to the run `run_id`, else to the active run, else to a new one."""
 
     def __init__(
@@ -66,18 +87,17 @@ class MLflow:
         self._experiment, self._run_name, self._tracking_uri = experiment, run_name, tracking_uri
         self._run_id = run_id
         self._is_ours = False
-        self._step = 0
         if tracking_uri:
             with _failing("MLflow"):  # now, and not once training has begun
                 self._mlflow.MlflowClient(tracking_uri)
 
-    def __call__(self, record: Record) -> None:
-        if self._is_ours and record["step"] <= self._step:  # another fit has begun
+    def _write(self, records: Sequence[Record], restarts: bool) -> None:
+        if self._is_ours and restarts:
             self._run_id, self._is_ours = None, False
-        self._step = record["step"]
         now = int(time.time() * 1000)
         metrics = [
             self._mlflow.entities.Metric(_MLFLOW_REFUSES.sub("_", name), value, now, record["step"])
+            for record in records
             for name, value in _scalars(record).items()
         ]
         with _failing("MLflow"):

@@ -1,52 +1,61 @@
 """The trainer: a model and a DataFrame in, a `Result` out."""
 
+import dataclasses
 import functools
 import inspect
 import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from os import PathLike
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from pyspark.sql import DataFrame
 from torch import nn
 
 from ps import DataError, Mesh, SettingsError, checks
-from ps.data.feed import Collate
+from ps.coordinator.callbacks import takes_run
+from ps.data.feed import Collate, Feed
+from ps.data.slices import Span
+from ps.dry_run import dry_run
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit
 from ps.mesh import check_mesh
 from ps.model.copies import build_model, copy_but, lazy_names
+from ps.optim import lightning
+from ps.optim.factories import Configure
 from ps.spec import TrainSpec, default_optimizer
-from ps.state.checkpoint import Manifest
-from ps.state.progress import Record
 from ps.state.run import Run, check_resume, open_run
 from ps.state.stopping import EarlyStopping
 from ps.step.forward import float_type
 from ps.step.losses import OWN, Objective
-from ps.step.metrics import name_metrics
+from ps.step.metrics import name_metrics, needs_label
 from ps.tables.layers import find_tables, large_tables
-from spark_jobs import dry_run
+from spark_jobs import trial
 from spark_jobs.columns import select
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
-from spark_jobs.display import Display
+from spark_jobs.display import Display, open_display
 from spark_jobs.launch.launcher import SparkLauncher
 from spark_jobs.launch.slots import check_slots, choose_workers
+from spark_jobs.launch.task import read_rows
 from spark_jobs.loading import findings
+from spark_jobs.loading.blocks import SLICES
 from spark_jobs.loading.dealing import DealtRows
-from spark_jobs.loading.source import open_sources
+from spark_jobs.loading.source import Source, open_sources
 from spark_jobs.loading.summary import Summary
 from spark_jobs.report import write_report
 from spark_jobs.result import Result
 from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder
+from spark_jobs.scoring.checkpoints import describe_for_checkpoints
+from spark_jobs.scoring.description import TrainedModel, Usage
 
 log = logging.getLogger("psmesh")
+
+_DRY_RUN_ROWS = 2000  # the fewest that are read, so as to meet most classes
 
 
 class Trainer:
@@ -75,7 +84,7 @@ class Trainer:
         precision: str = "fp32",
         device: str = "auto",
         metrics: Sequence[Any] | Mapping[str, Any] | None = None,
-        callbacks: Sequence[Callable[[Record], object] | EarlyStopping] | None = None,
+        callbacks: Sequence[Callable[..., object] | EarlyStopping] | None = None,
         on_invalid: str = "error",
         run_dir: str | PathLike[str] | None = None,
         resume: str = "auto",
@@ -85,12 +94,10 @@ class Trainer:
         checks.keywords("Trainer", unknown, SETTINGS)
         if collate is not None and not callable(collate):
             raise SettingsError(f"collate must be a function f(columns, training), not {collate!r}")
-        if loss is None and label is not None:
+        self._model = build_model(model, seed)
+        self._lightning, configure = _read_lightning(self._model, loss, optimizer, scheduler)
+        if loss is None and label is not None and not self._lightning:
             raise SettingsError("loss is required. If the model returns its own, set loss='model'")
-        if metrics and label is None and collate is None:
-            raise SettingsError(
-                "metrics need a label: name its column, even if features has it too"
-            )
         self._collate = collate
         self._named = select.name_columns(features, label, weight, collate is not None)
         self._callbacks, stopper = _sort_callbacks(() if callbacks is None else callbacks)
@@ -103,14 +110,20 @@ class Trainer:
             OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
         )
         self._seed = checks.integer("seed", seed, 0)
+        self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._mesh = check_mesh(Mesh() if mesh is None else mesh)
         self._epochs, self._validates_by_steps = epochs, bool(validate_every)
-        self._model = build_model(model, seed)
+        metrics = name_metrics(() if metrics is None else metrics, objective)
+        if label is None and collate is None and any(map(needs_label, metrics.values())):
+            raise SettingsError(
+                "metrics need a label: name its column, even if features has it too"
+            )
         self._make_spec = functools.partial(
             self._spec_class,
             objective=objective,
             optimizer=default_optimizer if optimizer is None else optimizer,
             scheduler=scheduler,
+            configure=configure,
             batch_size=batch_size,
             micro_batch_size=micro_batch_size,
             epochs=epochs,
@@ -121,7 +134,7 @@ class Trainer:
             clip_norm=clip_norm,
             precision=precision,
             device=device,
-            metrics=name_metrics(() if metrics is None else metrics, objective),
+            metrics=metrics,
             mesh=self._mesh,
         )
         if not lazy_names(self._model):  # else the first rows must size it, in `fit`
@@ -137,43 +150,76 @@ class Trainer:
         inputs = self._describe(df, validation)
         sources = open_sources(df, validation, inputs, self._seed)
         early = {} if lazy_names(self._model) else self._identity(self._spec, inputs)
-        try:
-            with (
-                open_run(self._run_dir, early, mesh.heartbeat_timeout) as run,
-                Display(self._epochs, self._callbacks, self._validates_by_steps) as display,
-                closing(DealtRows(df.sparkSession, mesh)) as rows,
-            ):
-                run.check(self._resume)  # these two refuse before the rows are read
-                check_slots(rows.context, mesh)
-                rows.load(sources, display.loading)
-                if _objects(found := self._complete(inputs, rows.summary)) != _objects(inputs):
-                    rows.load(open_sources(df, validation, found, self._seed), display.loading)
-                spec, inputs = self._dry_run(rows, found)
-                run.identity = self._identity(spec, inputs)
-                decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
-                launcher = SparkLauncher(rows, decoder, mesh, spec.batch_size)
-                validates = validation is not None
-                fitted = fit(
-                    spec,
-                    launcher,
-                    run,
-                    display,
-                    validates=validates,
-                    resume=self._resume,
-                    began=began,
-                )
-                if isinstance(validation, float):
-                    _check_held_out(run, validation)
-                trained = self._finish(spec, fitted, inputs)
-                if not run.temporary:
-                    if not saved.holds(run.folder / "model", trained.history):
-                        saved.save(trained, run.folder / "model")
-                    write_report(run.folder)
-        except Interrupted as stop:  # so that `except Exception` does not swallow a signal
-            raise (KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit)(
-                str(stop)
-            ) from None
+        with (
+            _raising_signals(),
+            open_run(self._run_dir, early, mesh.heartbeat_timeout) as run,
+            open_display(self._epochs, self._validates_by_steps) as display,
+            closing(DealtRows(df.sparkSession, mesh)) as rows,
+        ):
+            run.check(self._resume)  # these two refuse before the rows are read
+            check_slots(rows.context, mesh)
+            spec, inputs = self._prepare(rows, sources, inputs, display)
+            run.identity = self._identity(spec, inputs)
+            decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
+            untrained, kept = self._untrained(spec, inputs), not run.temporary
+            fitted = fit(
+                spec,
+                SparkLauncher(rows, decoder, mesh, spec.batch_size),
+                run,
+                display,
+                validates=validation is not None,
+                resume=self._resume,
+                began=began,
+                callbacks=self._callbacks,
+                description=describe_for_checkpoints(untrained, spec.has_eval_weights),
+            )
+            if isinstance(validation, float):
+                _check_held_out(run, validation)
+            trained = _with_result(untrained, fitted)
+            if kept and not saved.holds(run.folder / "model", trained.history):
+                saved.save(trained, run.folder / "model")
+            if kept:
+                write_report(run.folder)
         return Result(trained)
+
+    def dry_run(
+        self, df: DataFrame, validation: DataFrame | float | None = None, steps: int = 3
+    ) -> Result:
+        """Trains, validates and scores a few batches in this process, where a debugger works.
+
+        It calls no callback, and writes nothing.
+        """
+        count = checks.integer("steps", steps, 1) * self._batch_size
+        inputs = self._describe(df, validation)
+        if isinstance(validation, DataFrame):
+            validation = validation.limit(count)
+        sources = open_sources(df.limit(max(count, _DRY_RUN_ROWS)), validation, inputs, self._seed)
+        display = Display(1, steps=True)  # with no bar, which would draw over a debugger
+        with _raising_signals(), closing(DealtRows(df.sparkSession, self._mesh)) as rows:
+            spec, inputs = self._prepare(rows, sources, inputs, display)
+            summary, blocks = rows.summary, rows.collect()
+        # Validation rows may be of a class that the first training rows lack.
+        partial_classes = "label" in inputs and inputs["label"].classes is not None
+        skips = self._skip_invalid or (partial_classes and validation is not None)
+        decoder = findings.make_decoder(inputs, summary, skips)
+        fitted = dry_run(spec, read_rows(Span(0, SLICES), decoder, blocks), steps)
+        display.record(fitted.history[0] | {"epoch": 1})
+        trained = _with_result(self._untrained(spec, inputs), fitted)
+        trial.try_predicting(trained, summary)
+        return Result(trained)
+
+    def _prepare(
+        self, rows: DealtRows, sources: list[Source], inputs: Inputs, display: Display
+    ) -> tuple[TrainSpec, Inputs]:
+        """Deals the rows, and completes the spec and the inputs from them."""
+        rows.load(sources, display.loading)
+        found = self._complete(inputs, rows.summary)
+        if _objects(found) != _objects(inputs):
+            rows.load([source.converted(found) for source in sources], display.loading)
+        return self._try_model(rows, found)
+
+    def _feed(self, inputs: Inputs) -> Feed:
+        return make_feed(inputs, self._collate, self._lightning)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:
         frames = [df]
@@ -193,7 +239,7 @@ class Trainer:
         return inputs
 
     def _identity(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:
-        identity = spec.fed(make_feed(inputs, self._collate)).identity()
+        identity = spec.fed(self._feed(inputs)).identity()
         if self._builder and self._builder.arguments:
             identity["set of model arguments"] = repr(sorted(self._builder.arguments.items()))
         return identity
@@ -212,15 +258,15 @@ class Trainer:
             return findings.with_ragged(inputs, summary, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
-    def _dry_run(self, rows: DealtRows, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
+    def _try_model(self, rows: DealtRows, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
         """Tries the model on a few rows, and returns this fit's `TrainSpec` and inputs."""
         if lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
-            dry_run.size_lazy_layers(model, rows.summary, inputs, self._collate, self._seed)
+            trial.size_lazy_layers(model, rows.summary, inputs, self._feed, self._seed)
             spec = self._make_spec(model=model)
         else:
             spec = self._spec
-        found, inputs = dry_run.read_output(spec, rows.summary, inputs, self._collate)
+        found, inputs = trial.read_output(spec, rows.summary, inputs, self._feed)
         for notice in found.notices:
             log.warning("%s", notice)
         objective = spec.objective.meant(found.meaning)
@@ -229,29 +275,60 @@ class Trainer:
             objective.is_split = workers > 1 or spec.forward_rows < spec.batch_size
         if found.if_split and objective.is_split:
             log.warning("%s", found.if_split)
-        spec = spec.fed(make_feed(inputs, self._collate))
+        spec = spec.fed(self._feed(inputs))
         spec.objective = objective
         return spec, inputs
 
-    def _finish(self, spec: TrainSpec, fitted: Fitted, inputs: Inputs) -> saved.TrainedModel:
-        usage = saved.Usage(
-            inputs={key: replace(each, shape=fitted.shapes[key]) for key, each in inputs.items()},
+    def _untrained(self, spec: TrainSpec, inputs: Inputs) -> TrainedModel:
+        usage = Usage(
+            inputs=inputs,
             meaning=spec.objective.meaning,
             forward_rows=spec.forward_rows,
             skip_invalid=self._skip_invalid,
             device=spec.device,
             seed=spec.seed,
             collated=self._collate is not None,
+            lightning=self._lightning,
         )
-        return saved.TrainedModel(
-            model=fitted.model,
-            usage=usage,
-            objective=spec.objective,
-            metrics=spec.metrics,
-            builder=self._builder,
-            history=fitted.history,
-            collate=self._collate,
+        objective, metrics = spec.objective, spec.metrics
+        return TrainedModel(spec.model, usage, objective, metrics, self._builder, [], self._collate)
+
+
+def _with_result(untrained: TrainedModel, fitted: Fitted) -> TrainedModel:
+    usage = untrained.usage.shaped(fitted.shapes)
+    return dataclasses.replace(untrained, model=fitted.model, usage=usage, history=fitted.history)
+
+
+@contextmanager
+def _raising_signals() -> Iterator[None]:
+    """As Python does, so that `except Exception` does not swallow one."""
+    try:
+        yield
+    except Interrupted as stop:
+        kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
+        raise kind(str(stop)) from None
+
+
+def _read_lightning(
+    model: nn.Module, loss: object, optimizer: object, scheduler: object
+) -> tuple[bool, Configure | None]:
+    """Whether the model's own steps are to run, and whether its own optimizer is."""
+    if not lightning.overrides(model, "training_step"):
+        return False, None
+    if loss is not None:
+        log.warning(
+            "a loss is given, so this LightningModule trains as a plain module, without its steps, "
+            "hooks and configure_optimizers. To use those, leave out loss and optimizer"
         )
+        return False, None
+    lightning.check_hooks(model)
+    if not lightning.overrides(model, "configure_optimizers"):
+        return True, None
+    if optimizer in (None, default_optimizer) and scheduler is None:
+        return True, lightning.configure
+    raise SettingsError(
+        "the LightningModule has configure_optimizers, so leave out optimizer and scheduler"
+    )
 
 
 def _objects(inputs: Inputs) -> list[str]:
@@ -261,15 +338,10 @@ def _objects(inputs: Inputs) -> list[str]:
 
 def _check_held_out(run: Run, wanted: float) -> None:
     """Warns if the share held out is further from `wanted` than chance explains."""
-    manifests: list[Manifest] = []
-
-    def note(manifest: Manifest) -> bool:
-        manifests.append(manifest)
-        return False  # so that no weights are read
-
-    run.latest(note)
-    held = sum(each.validation_rows for each in manifests[0].row_counts)
-    rows = held + sum(each.rows for each in manifests[0].row_counts)
+    manifest = run.manifest()
+    assert manifest
+    held = sum(each.validation_rows for each in manifest.row_counts)
+    rows = held + sum(each.rows for each in manifest.row_counts)
     chance = 4 * math.sqrt(wanted * (1 - wanted) / rows)
     if abs(held / rows - wanted) > max(chance, wanted / 10):
         log.warning(
@@ -288,6 +360,8 @@ def _sort_callbacks(callbacks: object) -> tuple[list[Any], EarlyStopping | None]
         raise SettingsError(f"callbacks must be a list of functions, not {callbacks!r}")
     if len(stoppers) > 1:
         raise SettingsError("callbacks may hold one EarlyStopping, since one record is the best")
+    for function in functions:
+        takes_run(function)  # which refuses any other signature
     return functions, next(iter(stoppers), None)
 
 

@@ -3,23 +3,33 @@
 import logging
 import queue
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Protocol
 
 from ps import messages as m
+from ps.coordinator.callbacks import Callbacks
 from ps.coordinator.control import ControlServer
+from ps.coordinator.courier import Courier
 from ps.coordinator.launcher import DriverServer, Launcher
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
-from ps.coordinator.world import Event, Member, Recalled, Schedule, Signalled, Tick, Written
+from ps.coordinator.world import (
+    Event,
+    Member,
+    Recalled,
+    Received,
+    Schedule,
+    Signalled,
+    Tick,
+    Written,
+)
 from ps.errors import Interrupted
 from ps.mesh import choices, ports, topology_of
 from ps.messages import Payload
 from ps.model import notices
 from ps.model.code import find_edit
-from ps.model.shipping import module_path, pickle_code
 from ps.model.untrained import merge_untrained
 from ps.net.addresses import address_on
 from ps.net.network import Network
@@ -28,9 +38,9 @@ from ps.node.ticket import Ticket
 from ps.node.versions import check_versions
 from ps.plan.model import Plan
 from ps.spec import TrainSpec
-from ps.state.checkpoint import Manifest
+from ps.state.checkpoint import FIXED, Manifest
 from ps.state.journal import Journal
-from ps.state.packing import pack, unpack
+from ps.state.packing import pack, pack_large, unpack
 from ps.state.parts import State
 from ps.state.progress import Progress, Record
 from ps.state.run import Run
@@ -46,6 +56,9 @@ class Observer(Protocol):
 
     def progress(self, step: int, total: int) -> None: ...
 
+    def measured(self, latest: Record) -> None:
+        """The loss of a leg's last step, and the leg's `rows_per_second`."""
+
     def record(self, record: Record) -> None: ...
 
 
@@ -59,20 +72,23 @@ class Driver:
         run: Run,
         launcher: Launcher,
         observer: Observer,
+        callbacks: Callbacks,
         stored: Manifest | None,
+        description: Mapping[str, bytes],
     ) -> None:
+        """`description` has more files for each checkpoint."""
+        self._callbacks = callbacks
         self._spec = spec
         self._schedule = schedule
         self._run = run
         self._launcher = launcher
         self._observer = observer
         self._resumed = stored  # until its rows have been compared with ours
-        self._pickled = pickle_code(spec)
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         post = self._events.put
         self._writer = CheckpointWriter(
             run,
-            pack(spec.fixed()),
+            {FIXED: pack_large(spec.fixed()), **description},
             lambda rank, order: self.send(self._members[rank], order),
             lambda number: post(Written(number, self.now())),
             post,
@@ -89,13 +105,16 @@ class Driver:
         credentials = Credentials(tls=mesh.tls)
         bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
         with ExitStack() as stack:
+            self._courier = stack.enter_context(closing(Courier(self._spec, self.send)))
             stack.enter_context(diverted_signals(self._signalled, self._hurry))
             stack.callback(self._writer.close)
             stack.callback(self._star.close)
             stack.callback(launcher.close)
             # Leaving this closes every link, which is what tells the nodes to end.
             network = stack.enter_context(
-                Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
+                Network(
+                    credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()), spills=True
+                )
             )
             _, port = network.listen(bind, self._control, ports(mesh))
             self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
@@ -105,6 +124,8 @@ class Driver:
                 event = self._events.get()
                 if isinstance(event, Exception):
                     raise event
+                if isinstance(event, Received) and isinstance(event.message, m.HasSpec):
+                    self._courier.note(event.member, event.message)
                 try:
                     machine.handle(event)
                 except Interrupted:
@@ -145,13 +166,14 @@ class Driver:
     def welcome(self, member: Member, hello: m.Hello) -> None:
         check_versions(hello.versions, f"node {member.rank} on {hello.host}")
         self._members[member.rank] = member
-        self.send(member, m.Welcome(module_path()), self._pickled)
+        self._courier.welcome(member, hello.host)
 
     def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
         self._control.send(member, message, payload)
 
     def drop(self, member: Member) -> None:
         self._control.drop(member)
+        self._courier.forget(member)
 
     def listen_host(self, member: Member) -> str:
         return self._control.listen_host(member)
@@ -161,6 +183,7 @@ class Driver:
         if resumed:
             self._check_data(resumed.row_counts, row_counts)
             self._check_code(resumed)
+            self._callbacks.resume(resumed.progress.history)
             if self._schedule.is_over(resumed.progress):
                 raise AlreadyFinished
 
@@ -180,6 +203,7 @@ class Driver:
         progress = stored.manifest.progress if stored else Progress()
         state = stored.state if stored else State.initial(self._spec.model, self._spec.layout)
         if resumed:
+            self._run.curves.resume(progress.base + progress.step)
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
             self.notice(f"resuming {self._run.folder} from {progress}{why}")
         if stored and progress.step and not same_slices(stored.manifest):
@@ -189,9 +213,14 @@ class Driver:
             )
         plan = stored.manifest.plan if stored else None
         spec = self._spec
-        blocks = stored.blocks() if stored else first_blocks(spec.layout, spec.first_rows)
+        blocks = (
+            stored.checkpoint.blocks() if stored else first_blocks(spec.layout, spec.first_rows)
+        )
         return Recalled(
-            progress, plan, lambda plan, rank: pack(state.part(plan, rank)), partial(deal, blocks)
+            progress,
+            plan,
+            lambda plan, rank: pack_large(state.part(plan, rank)),
+            partial(deal, blocks),
         )
 
     def write_checkpoint(
@@ -211,11 +240,17 @@ class Driver:
         return pack(merged) if merged else b""
 
     def merge_scores(self, scores: Sequence[Payload]) -> Record:
-        return Scores(self._spec.objective, self._spec.metrics).merge(scores)
+        return Scores(self._spec.objective, self._spec.metrics, self._spec.model).merge(scores)
 
     def announce(self, history: Sequence[Record]) -> None:
         self._run.history.update(history)
         self._observer.record(dict(history[-1]))
+        self._callbacks.hear(history)
+
+    def plot(self, points: Sequence[Record], latest: Record) -> None:
+        self._observer.measured(latest)
+        if new := self._run.curves.add(points):
+            self._callbacks.plot(new)
 
     def show(self, step: int, total: int) -> None:
         self._observer.progress(step, total)

@@ -18,7 +18,11 @@ from ps.mesh import strategy_of
 from ps.messages import Payload
 from ps.plan.model import Plan
 from ps.plan.placement import choose_replicas
-from ps.state.progress import Progress, Record
+from ps.state.progress import Progress, Record, find_score, means, points_of
+
+_POINTS = 100  # of the curves of a short run
+_LONGEST_STRIDE = 100
+_PLATEAU = "the plateau scheduler"
 
 
 class Announcements:
@@ -66,7 +70,7 @@ class Epochs:
 
     def scores(self) -> tuple[float, ...]:
         key = self._schedule.plateau
-        values = [record[key] for record in self.progress.epoch_ends()] if key else []
+        values = [find_score(r, key, _PLATEAU) for r in self.progress.epoch_ends()] if key else []
         return tuple(math.nan if value is None else value for value in values)
 
     def run(self, stopping: Callable[[], bool]) -> Script[None]:
@@ -76,11 +80,13 @@ class Epochs:
             return self._schedule.is_over(self.progress) or stopping()
 
         while not over():
-            if self._is_best():  # no snapshot may get past weights that the result may need
+            if self._needs_checkpoint():
                 yield from self._checkpoint()
             self._announce()
+            if over():  # a callback has said so
+                break
             yield from self._train_leg()
-            if not over() and not self._is_best():
+            if not over() and not self._needs_checkpoint():
                 yield from self._save_if_due(epoch_end=not self.progress.step)
         yield from self._checkpoint()
         self._announce()
@@ -123,8 +129,10 @@ class Epochs:
         while self._ledger.blocks(Save.CHECKPOINT):
             yield
 
-    def _is_best(self) -> bool:
-        return self.progress.is_best_of(self.progress)
+    def _needs_checkpoint(self) -> bool:
+        """No snapshot may get past weights that the result, or a callback, may need."""
+        untold = len(self.progress.history) > self._told.records
+        return self.progress.is_best_of(self.progress) or (untold and self._schedule.shows_weights)
 
     def _closing_step(self) -> int:
         """The next step of this epoch after which a record is due."""
@@ -140,20 +148,30 @@ class Epochs:
         watched = schedule.validates or schedule.stopper is not None
         scored = closes and (watched or old.base + stop == self.total_steps)
         self._world.show(old.base + old.step, self.total_steps)
-        answers = yield from self._rounds.ask(
-            m.Trained, m.Train(old.epoch, old.base, old.step, stop, old.is_closed, closes, scored)
-        )
+        stride = min(max(1, self.total_steps // _POINTS), _LONGEST_STRIDE)
+        leg = m.Train(old.epoch, old.base, old.step, stop, old.is_closed, closes, scored, stride)
+        answers = yield from self._rounds.ask(m.Trained, leg)
         seconds = self._world.now() - began
         self.progress = old.after(stop, seconds, [trained for trained, _ in answers])
         for notice in (notice for trained, _ in answers for notice in trained.notices):
-            if notice not in self._told.noticed:
-                self._told.noticed.add(notice)
-                self._world.notice(notice)
+            self._notice_once(notice)
+        points = points_of([trained for trained, _ in answers])
+        latest = points[-1] if points else {}
+        rows = (stop - old.step) * sum(c.rows for c in self._row_counts) / self._steps
+        self._world.plot(
+            points if closes or leg.end % stride == 0 else points[:-1],
+            {**latest, "rows_per_second": rows / max(seconds, 1e-9)},
+        )
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
         fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         if closes:
-            yield from self._close_record(answers)
+            yield from self._close_record(answers, latest)
+
+    def _notice_once(self, text: str) -> None:
+        if text not in self._told.noticed:
+            self._told.noticed.add(text)
+            self._world.notice(text)
 
     def _look_for_straggler(self, seconds: float, answers: Sequence[m.Trained]) -> None:
         if self._plan.layout.statistics:  # one node solves for all, and is bound to be the busiest
@@ -163,7 +181,9 @@ class Epochs:
             self._told.advised = True
             self._world.notice(f"{self._roster.places[found[0]]} {found[1]}")
 
-    def _close_record(self, answers: list[tuple[m.Trained, Payload]]) -> Script[None]:
+    def _close_record(
+        self, answers: list[tuple[m.Trained, Payload]], latest: Record
+    ) -> Script[None]:
         done = self.progress
         sums = [trained.loss_sum for trained, _ in answers]
         buffers = self._world.merge_buffers([(data, t.loss_sum.rows) for t, data in answers])
@@ -172,13 +192,15 @@ class Epochs:
         weight = sum(loss_sum.weight for loss_sum in sums)
         if not weight and done.step - done.opened == self._steps:
             raise DataError("there is nothing to learn from: every row has weight 0, or is ignored")
-        record = {
+        record: Record = {
             "epoch": done.epoch,
             "step": done.base + done.step,
             "rows": sum(loss_sum.rows for loss_sum in sums),
             "skipped": sum(counts.skipped for counts in self._row_counts),
             "steps": done.step - done.opened,
             "loss": sum(loss_sum.loss for loss_sum in sums) / weight if weight else 0.0,
+            **{key: latest[key] for key in ("lr", "grad_norm") if key in latest},
+            "workers": self._plan.workers,
             "seconds": done.seconds,
             **done.phases(),
             **self._told.extras.get(len(done.history), {}),
@@ -187,15 +209,23 @@ class Epochs:
             "recoveries": self._told.recoveries[len(done.history)],
             **{f"{name}_mean": gauge.total / gauge.count for name, gauge in done.gauges.items()},
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
+            **means(done.logged),
             **{f"val_{name}": value for name, value in scores.items()},
         }
         advice = advise(self._schedule.mesh, self._plan.workers, record, done.busiest)
         if advice and not self._told.advised and not self._plan.layout.statistics:
             self._told.advised = True
             self._world.notice(advice)
+        if self._schedule.plateau in done.logged:
+            self._notice_once(
+                f"{_PLATEAU} watches the mean of {self._schedule.plateau!r} since the last record, "
+                "as Lightning's does with on_epoch=True. Without that, it takes the last step's"
+            )
         step = done.step % self._steps
         if self._schedule.plateau and not step:
-            yield from self._rounds.ask(m.Done, m.Observe(record[self._schedule.plateau]))
+            yield from self._rounds.ask(
+                m.Done, m.Observe(find_score(record, self._schedule.plateau, _PLATEAU))
+            )
         history, stopper = (*done.history, record), self._schedule.stopper
         if best := stopper.best(history, done.best) if stopper else 0:
             record["best_step"] = history[best - 1]["step"]

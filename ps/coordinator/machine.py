@@ -28,7 +28,6 @@ from ps.coordinator.world import (
     World,
     Written,
 )
-from ps.data.batches import count_windows
 from ps.errors import ClusterError, Interrupted, revive
 from ps.mesh import topology_of
 from ps.plan.model import Plan
@@ -163,17 +162,9 @@ class Coordinator:
         assert progress
         self._plan = plan = self._plan or self._choose_plan(recalled and recalled.plan)
         world.assembled(plan, roster.seats())
-        rows = tuple(counts.rows for counts in roster.row_counts())
-        windows = count_windows(sum(rows), sum(counts.bytes for counts in roster.row_counts()))
+        assign = roster.assignment(rounds.generation, plan)
         assigned = yield from rounds.ask(
-            m.Assigned,
-            lambda rank: m.Assign(
-                rounds.generation,
-                plan,
-                rows,
-                windows,
-                world.listen_host(roster.places[rank].member),
-            ),
+            m.Assigned, lambda i: replace(assign, host=world.listen_host(roster.places[i].member))
         )
         if self._suspect_link:  # every node has answered, so the fault lay between them
             self._count_failure(self._suspect_link)
@@ -212,7 +203,8 @@ class Coordinator:
         on_gpu = all(seat["device"] != "cpu" for seat in workers)
         hosts = [worker["host"] for worker in workers]
         plan = make_plan(self._schedule.layout, topology_of(self._mesh), hosts, on_gpu)
-        return stored if stored and stored.shape == plan.shape else plan
+        alike = stored and (stored.shape, stored.workers) == (plan.shape, plan.workers)
+        return stored if stored and alike else plan
 
     # Setbacks
 

@@ -19,6 +19,7 @@ from ps.node.ticket import Seat, Ticket
 from ps.torch_internals import COMPILER
 
 Source = Callable[[int, int], Iterable[Chunk]]  # the rows of one slice, among so many
+PRELOADED = [__name__, COMPILER]  # modules
 
 
 class ProcessLauncher:
@@ -38,7 +39,7 @@ class ProcessLauncher:
         self._workers = workers
         self._gpu = gpu
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, COMPILER])
+        self._context.set_forkserver_preload(PRELOADED)
         self._watchers: list[threading.Thread] = []
         self.processes: dict[int, BaseProcess] = {}
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from ps.coordinator.world import Member, World
+from ps.data.batches import count_windows
 from ps.errors import DataError
-from ps.messages import Hello, Loaded, RowCounts
+from ps.messages import Assign, Hello, Loaded, RowCounts
+from ps.plan.model import Plan
 
 
 @dataclass
@@ -14,6 +16,7 @@ class RankState:
     has_loaded: bool = False  # or one of its predecessors has
     hello: Hello | None = None
     device: str = "cpu"
+    span: tuple[float, float] = (0, 0)
 
     def __str__(self) -> str:
         return f"{self.role} {self.member.rank}" + (f" on {self.hello.host}" if self.hello else "")
@@ -75,7 +78,8 @@ class Roster:
         known = {i: self._counts.setdefault(i, found) for i, found in loaded.counts.items()}
         if known != loaded.counts or not loaded.as_dealt:
             return False
-        self.places[rank].has_loaded, self.places[rank].device = True, loaded.device
+        place = self.places[rank]
+        place.has_loaded, place.device, place.span = True, loaded.device, loaded.span
         self.loading.discard(rank)
         self._counted_all |= not self.loading
         return True
@@ -93,6 +97,14 @@ class Roster:
 
     def row_counts(self) -> list[RowCounts]:
         return [counts for _, counts in sorted(self._counts.items())]
+
+    def assignment(self, generation: int, plan: Plan) -> Assign:
+        """It lacks the host, which differs for each node."""
+        counts = self.row_counts()
+        rows, held = tuple(c.rows for c in counts), tuple(c.validation_rows for c in counts)
+        spans = tuple(place.span for place in self.places[: self.workers])
+        windows = count_windows(sum(rows), sum(c.bytes for c in counts))
+        return Assign(generation, plan, rows, held, spans, windows, host="")
 
     def seats(self) -> list[dict[str, str]]:
         return [

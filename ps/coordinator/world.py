@@ -76,11 +76,14 @@ class Schedule:
     validate_every: int | None = None
     stopper: Stopper | None = None
     began: float = 0.0  # when the user asked for the fit
+    shows_weights: bool = False  # a callback may ask for those of each record
+    is_stopped: Callable[[Progress], bool] = lambda _: False  # by a callback
 
     def is_over(self, progress: Progress) -> bool:
         spent = self.max_steps is not None and progress.base + progress.step >= self.max_steps
         stopped = self.stopper is not None and self.stopper.stops(progress)
-        return progress.is_closed and (progress.epoch > self.epochs or spent or stopped)
+        ended = progress.epoch > self.epochs or spent or stopped or self.is_stopped(progress)
+        return progress.is_closed and ended
 
 
 class Recalled(NamedTuple):
@@ -130,5 +133,8 @@ class World(Protocol):
         """Tell the user of the last record."""
 
     def show(self, step: int, total: int) -> None: ...
+
+    def plot(self, points: Sequence[Record], latest: Record) -> None:
+        """Add a leg's points to the curves, and show how its last step went."""
 
     def notice(self, text: str) -> None: ...

@@ -39,14 +39,14 @@ class Window(NamedTuple):
     next_runs: Runs  # those of the next window
     order: NDArray[np.int64]  # of the runs' rows, step after step
     bounds: NDArray[np.int64]  # of each step in `order`
-    batch_rows: NDArray[np.int64]  # of each step, on all workers together
+    places: NDArray[np.int64]  # for each step, the first that counts towards it
 
 
 class StepRows(NamedTuple):
     runs: Runs
     next_runs: Runs
     rows: NDArray[np.int64]  # places among the rows of `runs`
-    batch_rows: int
+    first_place: int
 
 
 class EpochOrder:
@@ -62,8 +62,7 @@ class EpochOrder:
         """`sizes` has the rows of every slice."""
         self.epoch = epoch
         self._seed = seed
-        self._rows = sum(sizes)
-        self.steps = steps = steps_per_epoch(self._rows, batch_size)
+        self.steps = steps = steps_per_epoch(sum(sizes), batch_size)
         windows = min(windows, steps)
         self._edges = np.arange(windows + 1) * steps // windows  # of the windows, in steps
         self._slices = [number for number in span.slices if sizes[number]]
@@ -86,9 +85,13 @@ class EpochOrder:
         if number not in self._windows:
             self._windows = {k: each for k, each in self._windows.items() if k >= number - 1}
             self._windows[number] = self._window(number)
-        runs, next_runs, order, bounds, batch_rows = self._windows[number]
+        runs, next_runs, order, bounds, places = self._windows[number]
         at = step - self._edges[number]
-        return StepRows(runs, next_runs, order[bounds[at] : bounds[at + 1]], int(batch_rows[at]))
+        return StepRows(runs, next_runs, order[bounds[at] : bounds[at + 1]], int(places[at]))
+
+    def count(self, own: StepRows, places: range) -> int:
+        """How many of these places count towards that step."""
+        return len(places[(own.first_place - places.start) % self.steps :: self.steps])
 
     def _count_turns(self, places: NDArray[Any]) -> NDArray[Any]:
         """For each place and window, how many earlier places count towards that window."""
@@ -118,7 +121,5 @@ class EpochOrder:
             steps[-1][(turns < first) | (turns >= end)] = count  # another worker's
         step = np.concatenate(steps)
         bounds = np.cumsum([0, *np.bincount(step, minlength=count)])
-        each, extra = divmod(self._rows, self.steps)
-        batch_rows = each + (low + np.argsort(step_of) < extra)
-        order = np.argsort(step, kind="stable")
-        return Window(self._runs(window), self._runs(window + 1), order, bounds, batch_rows)
+        order, places = np.argsort(step, kind="stable"), low + np.argsort(step_of)
+        return Window(self._runs(window), self._runs(window + 1), order, bounds, places)

@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     weight: Tensor | None
     rows: int
     host: "Batch | None" = None  # if these tensors are on a GPU: the ones they were copied from
+    lightning: bool = False  # it goes to a `LightningModule`'s steps, and not to `forward`
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,16 @@ class Feed:
     collate: Collate | None = None
     names: Mapping[str, str] = field(default_factory=dict)  # by key: the columns that it is given
     named_classes: bool = False  # `predict` turns the label's numbers back into their names
+    lightning: bool = False
 
     def __call__(self, columns: Columns, training: bool) -> Batch:
-        columns = {key: densify(column) for key, column in columns.items()}
+        dense = {key: densify(column) for key, column in columns.items()}
+        return Batch(*self._tensors(dense, training), count_rows(dense), None, self.lightning)
+
+    def _tensors(self, columns: Columns, training: bool) -> tuple[Any, Any, Tensor | None]:
         label, weight = _gather(columns, "label"), _gather(columns, "weight")
         if self.collate is None:
-            return Batch(_gather(columns, "features"), label, weight, count_rows(columns))
+            return _gather(columns, "features"), label, weight
         given = _Given((self.names[k], _listed(c)) for k, c in columns.items() if k in self.names)
         inputs = self.collate(given, training)
         if isinstance(inputs, tuple) and len(inputs) == 2:
@@ -45,7 +50,7 @@ class Feed:
                 "collate must return a tensor, a mapping of forward's keywords, or (inputs, "
                 f"label), but it gave the inputs as a {type(inputs).__name__}"
             )
-        return Batch(_plain(inputs), label, weight, count_rows(columns))
+        return _plain(inputs), label, weight
 
     def _relabel(self, given: Any, made: Any) -> Any:
         made = torch.tensor(made) if isinstance(made, list) else _plain(made)

@@ -39,7 +39,9 @@ class Loader:
     A thread waits for that child, and copies batches to a GPU. With neither, there is no thread.
     """
 
-    def __init__(self, feed: Feed, partition: Partition, device: torch.device) -> None:
+    def __init__(self, feed: Feed, partition: Partition, device: torch.device, forks: bool) -> None:
+        """Unless it `forks`, `collate` runs in this process, where a debugger can stop in it."""
+        self._forks = forks
         self._feed = feed
         self._partition = partition
         self._window: tuple[Runs, Columns] | None = None
@@ -92,7 +94,7 @@ class Loader:
             ) from None
 
     def _fork(self) -> Child[Request, Batch] | None:
-        return Child("collate", self._collate) if self._feed.collate else None
+        return Child("collate", self._collate) if self._feed.collate and self._forks else None
 
     def _fetch(self, request: Request) -> _Fetched:
         batch, copies = (self._child or self._make)(request), []

@@ -2,14 +2,14 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.data.batches import EpochOrder, step_seed
+from ps.data.batches import EpochOrder, step_seed, steps_per_epoch
 from ps.data.feed import Batch
 from ps.data.loader import Loader, Request
 from ps.data.slices import Span
@@ -26,6 +26,7 @@ class Share(NamedTuple):
     batches: Iterator[Batch]  # one for each forward pass
     rows: int
     batch_rows: int  # of all workers together
+    find_workers: Callable[[], list[int]]  # those that have rows in it
 
 
 class Shares:
@@ -35,7 +36,6 @@ class Shares:
         self,
         loader: Loader,
         assign: Assign,
-        span: Span,
         rank: int,
         batch_size: int,
         forward_rows: int,
@@ -43,13 +43,15 @@ class Shares:
     ) -> None:
         """A forward pass takes at most `forward_rows`."""
         self._loader = loader
-        self._sizes = sizes = assign.rows
-        self._span = span
+        self._assign = assign
+        self._rows = sum(assign.rows)
         self._rank = rank
         self._batch_size = batch_size
         self._forward_rows = forward_rows
         self._seed = seed
-        self._order_of = partial(EpochOrder, sizes, assign.windows, span, batch_size, seed)
+        span = Span(*assign.spans[rank])
+        self._order_of = partial(EpochOrder, assign.rows, assign.windows, span, batch_size, seed)
+        self.steps = steps_per_epoch(self._rows, batch_size)
         self._order: EpochOrder | None = None
         self._upcoming: Iterator[Batch] = iter(())
         self.seconds = 0.0  # spent waiting for batches
@@ -57,13 +59,33 @@ class Shares:
     def take(self, epoch: int, step: int) -> Share:
         if self._batch_size == ALL_ROWS:
             self._upcoming = self._loader.in_order(True, self._forward_rows, seed=0)
-            rows = len(self._span.rows(dict(enumerate(self._sizes))))
-            return Share(epoch, step, self._batches(rows), rows, sum(self._sizes))
+            rows = len(self._places[self._rank])
+            return Share(epoch, step, self._batches(rows), rows, self._rows, list)
         if self._order is None or self._order.epoch != epoch:
             self._order = self._order_of(epoch)
             self._upcoming = self._loader.batches(self._requests(self._order, step))
         own = self._order.rows(step)
-        return Share(epoch, step, self._batches(len(own.rows)), len(own.rows), own.batch_rows)
+        rows, count = len(own.rows), partial(self._order.count, own)
+
+        def find_workers() -> list[int]:
+            return [rank for rank, places in enumerate(self._places) if count(places)]
+
+        return Share(epoch, step, self._batches(rows), rows, count(range(self._rows)), find_workers)
+
+    def validating(self, size: int, index: int) -> list[int]:
+        """The workers that have a validation batch of this number, if each takes `size` rows."""
+        return [rank for rank, places in enumerate(self._held) if len(places) > size * index]
+
+    @cached_property
+    def _places(self) -> list[range]:
+        return self._divided(self._assign.rows)
+
+    @cached_property
+    def _held(self) -> list[range]:
+        return self._divided(self._assign.validation_rows)
+
+    def _divided(self, sizes: tuple[int, ...]) -> list[range]:
+        return [Span(*span).rows(dict(enumerate(sizes))) for span in self._assign.spans]
 
     def _batches(self, rows: int) -> Iterator[Batch]:
         for _ in range(0, rows, self._forward_rows):

@@ -2,9 +2,12 @@
 
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from ps.codecs.feedback import Coder
@@ -107,6 +110,19 @@ class Exchange:
             taken = self._wire.bytes_sent, self.feedback.seconds, self._server.gauges
             self._wire.bytes_sent, self.feedback.seconds, self._server.gauges = 0, 0, {}
         return taken
+
+    def take_squared_norms(self) -> dict[int, float]:
+        """Of this node's shards, for each measured step since the last call."""
+        with self._lock, self._side.use():
+            measured = [(step, norm) for step, of in self._server.measured.items() for norm in of]
+            self._server.measured.clear()
+            measured.sort(key=lambda each: each[1].is_cpu)  # a table's lie there, also beside a GPU
+            runs = groupby((norm for _, norm in measured), lambda norm: norm.is_cpu)
+            norms = [value for _, run in runs for value in torch.stack(list(run)).tolist()]
+        squares: defaultdict[int, float] = defaultdict(float)
+        for (step, _), norm in zip(measured, norms, strict=True):
+            squares[step] += norm**2
+        return squares
 
     def _slowest(self) -> int:
         return min((header.clock for header in self._published.values()), default=sys.maxsize)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import nn
 
-from ps.errors import SettingsError
 from ps.model.digests import digest_attributes, digest_tensors
 from ps.model.untrained import name_of, read_untrained
 from ps.torch_internals import BatchNorm
@@ -15,24 +14,27 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join([first, *rest[:2]]) + (f" and {len(rest) - 2} more" if len(rest) > 2 else "")
 
 
-def of_batch_norm(model: nn.Module, workers: int, in_passes: bool) -> Iterator[str]:
+def synced_norms(model: nn.Module) -> dict[str, nn.SyncBatchNorm]:
+    """The layers for which psmesh can share statistics: not those with a `forward` of their own."""
+    found = {n: each for n, each in model.named_modules() if isinstance(each, nn.SyncBatchNorm)}
+    return {n: each for n, each in found.items() if type(each).forward is nn.SyncBatchNorm.forward}
+
+
+def of_batch_norm(model: nn.Module, workers: int, in_passes: bool, syncs: bool) -> Iterator[str]:
     """`model` is in the modes in which it trains. `in_passes`: a worker divides its share too."""
-    layers = {
-        name: layer
+    synced = synced_norms(model) if syncs else {}
+    layers = [
+        name
         for name, layer in model.named_modules()
         if isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None)
-    }
-    shared = [name for name, layer in layers.items() if isinstance(layer, nn.SyncBatchNorm)]
-    if shared and workers > 1:
-        raise SettingsError(
-            f"the SyncBatchNorm {listed(shared)} would see one worker's rows, and not all: use "
-            "workers=1, GroupNorm or LayerNorm, or plain BatchNorm if a worker's rows will do"
-        )
+        if name not in synced or not layer.training
+    ]
     if layers and (workers > 1 or in_passes):
         rows = "one forward pass" if in_passes else "one worker, as under DDP"
         yield (
             f"the BatchNorm {listed(layers)} sees only the rows of {rows}, so the weights are not "
-            "those of one process on whole batches. GroupNorm and LayerNorm have no such limit"
+            "those of one process on whole batches. GroupNorm and LayerNorm have no such limit, "
+            "nor has SyncBatchNorm in mode='sync' without micro_batch_size"
         )
 
 

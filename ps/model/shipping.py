@@ -1,18 +1,20 @@
 """Sending the user's code from the driver to other processes."""
 
 import copyreg
+import hashlib
 import io
 import os
 import site
 import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import IO, Any
 
 import cloudpickle
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ps.errors import SettingsError
+from ps.errors import SettingsError, StorageError
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -25,14 +27,36 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def pickle_code(value: object) -> bytes:
     pickled = io.BytesIO()
+    dump_code(value, pickled)
+    return pickled.getvalue()
+
+
+def dump_code(value: object, file: IO[bytes]) -> None:
     try:
-        _Pickler(pickled).dump(value)
+        _Pickler(file).dump(value)
+    except OSError as error:
+        raise StorageError(f"cannot write the model to TMPDIR: {error}") from None
     except Exception as error:
         raise SettingsError(
             "the model, loss, optimizer, scheduler, collate or a metric refers to something that "
             f"cannot be sent to executors: {error}"
         ) from None
-    return pickled.getvalue()
+
+
+def path_of(file: IO[bytes]) -> str:
+    """A path by which this user's other processes on this host may open a file with no name."""
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+def open_copy(paths: Sequence[str], sha256: str) -> IO[bytes] | None:
+    """The first file with that checksum. In another container, a path leads anywhere or nowhere."""
+    for path in filter(os.path.isfile, paths):
+        with suppress(OSError), ExitStack() as stack:
+            file = stack.enter_context(open(path, "rb"))
+            if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
+                stack.pop_all()
+                return file
+    return None
 
 
 def module_path() -> tuple[str, ...]:

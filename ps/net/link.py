@@ -16,6 +16,7 @@ from ps.errors import ProtocolError
 from ps.messages import Message, Payload, Ping
 from ps.net.frames import Pool, Reader, frame, read_frames
 from ps.net.trust import handshake
+from ps.tensors.mapped import is_mapped, note_use
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _FIRST = sys.maxsize  # nothing may pass the handshake, or what has waited for it
@@ -102,6 +103,7 @@ class Link:
                 while self._outbox and self.ended is None:
                     head = self._outbox[0]
                     sent = self._send_some(head)
+                    note_use(sent if is_mapped(head) else 0)
                     self.backlog -= sent
                     self.spoke = time.monotonic()
                     if sent == len(head):

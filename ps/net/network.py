@@ -39,6 +39,7 @@ class Network:
         timeout: float,
         on_error: Callable[[Exception], None],
         on_pulse: Callable[[], None],
+        spills: bool = False,
     ) -> None:
         self.never_rests = False  # set it if others need answers while this process computes
         self._secret = credentials.secret
@@ -47,7 +48,7 @@ class Network:
         self._period = min(0.25, timeout / 8)
         self._on_error = on_error
         self._on_pulse = on_pulse
-        self._pool = Pool()
+        self._pool = Pool(spills)
         self._links: dict[Link, int] = {}  # with the events that the selector watches
         self._untrusted: dict[Link, None] = {}
         self._calls: deque[Callable[[], None]] = deque()

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import tempfile
 import time
 from contextlib import suppress
+from typing import IO
 
 import psutil
 import torch
@@ -12,7 +14,7 @@ from ps import messages as m
 from ps.data.spool import Assignment, Partition, spool_partition
 from ps.errors import ClusterError, describe
 from ps.messages import Payload
-from ps.model.shipping import unpickle_code
+from ps.model.shipping import open_copy, path_of, unpickle_code
 from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device, explain_shortage, keep_freed_memory
@@ -21,6 +23,7 @@ from ps.node.machine import Superseded
 from ps.node.ticket import Seat, Ticket
 from ps.node.versions import versions
 from ps.spec import TrainSpec
+from ps.tensors.mapped import map_file
 from ps.worker.worker import Worker
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
@@ -59,6 +62,7 @@ class _Process:
         )
         self._control: Link | None = None
         self._welcome: tuple[m.Welcome, Payload] | None = None
+        self._copy: IO[bytes] | None = None  # of the pickled spec, for other nodes on this host
         self._partition: Partition | None = None
         self._worker: Worker | None = None
         self._host: Host | None = None
@@ -69,13 +73,11 @@ class _Process:
             self._control = control = network.dial(ticket.coordinator, self)
             control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, versions()))
             try:
-                network.serve_until(lambda: self._welcome or control.ended)
-                if self._welcome:
-                    self._work(control, self._read_spec(*self._welcome))
+                self._work(control, self._read_spec(control))
             except Exception as error:
                 self._fail(error)
                 network.serve_until(lambda: control.ended)  # until the coordinator has read that
-        for part in (self._host, self._worker, self._partition):
+        for part in (self._host, self._worker, self._partition, self._copy):
             if part:
                 part.close()
         self._host = self._worker = None
@@ -85,8 +87,22 @@ class _Process:
                 f"{seat.host} cannot reach the driver at {host} port {port}: {control.ended}"
             )
 
-    def _read_spec(self, welcome: m.Welcome, pickled: Payload) -> TrainSpec:
-        self._welcome = None  # which is as large as the model
+    def _read_spec(self, control: Link) -> TrainSpec:
+        self._network.serve_until(lambda: self._welcome or control.ended)
+        if not self._welcome:
+            raise Superseded
+        (welcome, pickled), self._welcome = self._welcome, None
+        if welcome.copies:
+            if not (copy := open_copy(welcome.copies, welcome.sha256)):
+                control.send(m.HasSpec(None))
+                return self._read_spec(control)
+            self._copy, pickled = copy, map_file(copy)
+        elif welcome.sha256:
+            self._copy = tempfile.TemporaryFile(dir=self._seat.scratch)  # noqa: SIM115
+            self._copy.write(pickled)
+            self._copy.flush()
+        if self._copy:
+            control.send(m.HasSpec(path_of(self._copy)))
         spec: TrainSpec = unpickle_code(pickled, welcome.path)
         return spec
 
@@ -102,7 +118,7 @@ class _Process:
             keep_freed_memory()
             self._partition = spool_partition(rows, seat.scratch)
             counts = self._partition.counts
-            loaded = m.Loaded(counts, str(device), rows.agrees_with(counts))
+            loaded = m.Loaded(counts, str(device), rows.agrees_with(counts), rows.span)
             self._worker = worker = Worker(spec, self._partition, seat.rank, device, seat.scratch)
         self._host = host = Host(
             seat.rank, spec, device, worker, self._network, control, self._ticket.coordinator

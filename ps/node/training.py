@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from ps import messages as m
 from ps.codecs.feedback import Coder, ErrorFeedback
+from ps.data.batches import steps_per_epoch
 from ps.errors import ProtocolError
 from ps.exchange.exchange import Exchange
+from ps.exchange.mailbox import Mailbox
 from ps.exchange.wire import Wire
 from ps.mesh import codec_of
 from ps.messages import Payload
 from ps.model.copies import skeleton
 from ps.net.peers import Peers
 from ps.node.monitor import Monitor
+from ps.optim.factories import Length
 from ps.server.shards import ServerContext
 from ps.server.tables import TableShards
 from ps.spec import TrainSpec
@@ -58,7 +62,8 @@ class Training:
         self._worker, self._monitor = node.worker, node.monitor
         self._side = side = node.side if plan.nodes > 1 else SideStream()  # nothing to overlap
         codec = codec_of(spec.mesh, plan.workers)
-        optimizers = partial(spec.make_optimizers, total_steps=order.total_steps)
+        length = Length(order.total_steps, steps_per_epoch(sum(assign.rows), spec.batch_size))
+        optimizers = partial(spec.make_optimizers, length=length)
         side.after_model()
         with side.use():  # memory belongs to the stream that allocates it
             feedback = ErrorFeedback(device, codec, part["streams"]) if codec else Coder(device)
@@ -72,14 +77,16 @@ class Training:
         self._wire = Wire(plan, peers, side, feedback.coded, node.monitor.wake)
         self._exchange = Exchange(plan, rank, server, feedback, self._wire, side, self._wait)
         self._fetcher = Fetcher(rows, rank, peers, self._wait)
+        self._mailbox = Mailbox(peers, self._wait)
         self._began = self._serving = self._idle = 0.0
         self.loop = node.worker and TrainingLoop(
             node.worker,
             assign,
             self._exchange,
+            self._mailbox,
             self._fetcher.fetch,
             part["worker"],
-            order.total_steps,
+            length,
         )
 
     def close(self) -> None:
@@ -92,6 +99,8 @@ class Training:
         began = time.perf_counter()
         if isinstance(message, m.Push | m.Publish | m.Norm):
             self._exchange.receive(sender, message, payload)
+        elif isinstance(message, m.Gather):
+            self._mailbox.receive(sender, message, payload)
         elif isinstance(message, m.Fetch | m.Fetched):
             self._fetcher.receive(sender, message, payload)
         else:
@@ -118,16 +127,19 @@ class Training:
         """At a record's end, the payload is the untrained state that has changed."""
         seconds = time.perf_counter() - self._began
         sent, codec, gauges = self._exchange.take_readings()
-        sent += self._fetcher.take_bytes_sent()
+        sent += self._take_bytes_sent()
         notices = tuple(self._shards.notices())
+        readings = self._take_readings(leg)
         if not (loop := self.loop) or not self._worker:
-            return m.Trained(self.generation, m.LossSum(), sent, gauges, notices=notices), b""
+            idle = m.Trained(self.generation, m.LossSum(), sent, gauges, {}, notices, {}, readings)
+            return idle, b""
         data, loop.shares.seconds = loop.shares.seconds, 0.0
         gauges, loop.pusher.gauges = gauges | loop.pusher.gauges, {}
         compute = max(0.0, seconds - self._idle - data - codec)
         busy = {"data": data, "compute": compute, "codec": codec}
         notices += tuple(loop.notices())
-        answer = m.Trained(self.generation, loop.passes.loss_sum, sent, gauges, busy, notices)
+        loss_sum, logged = loop.passes.loss_sum, loop.logs.take()
+        answer = m.Trained(self.generation, loss_sum, sent, gauges, busy, notices, logged, readings)
         changed = leg.closes and self._worker.untrained.changed()
         return answer, pack(changed) if changed else b""
 
@@ -135,7 +147,7 @@ class Training:
         if not self.loop:
             return b""
         scores = self.loop.validate(unpack(untrained) if len(untrained) else {})
-        self._fetcher.take_bytes_sent()  # they are no part of training
+        self._take_bytes_sent()  # they are no part of training
         return scores
 
     def observe(self, score: float) -> None:
@@ -147,6 +159,25 @@ class Training:
         self._side.before_model()
         worker, streams = self.loop.state() if self.loop else {}, self._exchange.feedback.state()
         return pack({**self._shards.state(step), "worker": worker, "streams": streams})
+
+    def _take_bytes_sent(self) -> int:
+        gathered, self._mailbox.bytes_sent = self._mailbox.bytes_sent, 0
+        return gathered + self._fetcher.take_bytes_sent()
+
+    def _take_readings(self, leg: m.Train) -> dict[int, m.Reading]:
+        rates, norms = self._shards.take_rates(), self._exchange.take_squared_norms()
+        losses: dict[int, m.Reading] = {}
+        if self.loop:
+            rates |= self.loop.pusher.take_rates()
+            losses = {leg.base + step: each for step, each in self.loop.passes.readings.items()}
+            self.loop.passes.readings.clear()
+        steps = filter(leg.measures, range(leg.base + leg.start, leg.end))
+        return {
+            step: replace(
+                losses.get(step, m.Reading()), squared_norm=norms.get(step), lr=rates.get(step)
+            )
+            for step in steps
+        }
 
     def _wait(self, ready: Callable[[], object]) -> None:
         """Waits for other nodes, and counts the time in which this one had nothing to do."""

@@ -1,16 +1,16 @@
 """The user's optimizers and schedulers, made to step any subset of the parameters."""
 
-import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, empty, nn, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ps.errors import MeshError, SettingsError
+from ps.errors import SettingsError
 from ps.model.digests import AttributeReader
 from ps.model.notices import listed
+from ps.optim.factories import Configuration, is_dense
 from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
 from ps.state.parts import OptimizerState, ParamGroups
@@ -35,37 +35,21 @@ _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas"}
 
 
 class Optimizers:
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Callable[[nn.Module], Any],
-        scheduler: Callable[[Any, int], Any] | None = None,
-        total_steps: int = 1,
-    ) -> None:
+    def __init__(self, model: nn.Module, made: Configuration) -> None:
         self._model = model
         self._on_device = empty((), device=next((p.device for p in model.parameters()), None))
-        made = _call("optimizer", "lambda m: torch.optim.AdamW(m.parameters())", optimizer, model)
-        self._all: list[optim.Optimizer] = list(made) if isinstance(made, list | tuple) else [made]
+        self._all: list[optim.Optimizer] = made.optimizers
+        self._schedulers, self.monitor = made.schedulers, made.monitor
         names = {parameter: name for name, parameter in model.named_parameters()}
         for each in self._all:
-            _check(each, names)
             skip_capture_check(each)
         self._groups = [
-            (group, {names[p] for p in group["params"] if _is_dense(p)})
+            (group, {names[p] for p in group["params"] if is_dense(p)})
             for each in self._all
             for group in each.param_groups
         ]
-        example = "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)"
-        self._schedulers = [
-            _call("scheduler", example, scheduler, each, total_steps)
-            for each in (self._all if scheduler is not None else [])
-        ]
-        if not all(hasattr(each, "step") for each in self._schedulers):
-            raise SettingsError(f"scheduler must return a scheduler, as in `{example}`")
-        for each, own in zip(self._schedulers, self._all, strict=False):
-            if getattr(each, "optimizer", own) is not own:
-                raise SettingsError(f"build the scheduler on the function's argument: `{example}`")
         self._scheduled_steps = 0
+        self._rates: dict[int, float] = {}
         self.tables = dict(self._find_tables(names))
         for each in self.with_modes():
             each.train()
@@ -137,7 +121,7 @@ class Optimizers:
         return f"{', '.join(type(each).__name__ for each in self._all)} {_numbers(groups)}"
 
     def describe_schedulers(self) -> str:
-        return ", ".join(type(each).__name__ for each in self._schedulers) or "None"
+        return ", ".join(type(getattr(e, "inner", e)).__name__ for e in self._schedulers) or "None"
 
     # What a node asks
 
@@ -175,6 +159,13 @@ class Optimizers:
                 with warnings.catch_warnings():  # it cannot see our optimizer steps
                     warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
                     each.step()
+        if self._groups and (rate := self._groups[0][0].get("lr")) is not None:
+            self._rates[steps] = float(rate)
+
+    def take_rates(self) -> dict[int, float]:
+        """The first group's learning rate, by step, since the last call."""
+        rates, self._rates = self._rates, {}
+        return rates
 
     def momentum(self) -> float:
         """The share of one update that the next repeats."""
@@ -263,47 +254,10 @@ def _is_known(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in _KNOWN and not has_step_hooks(optimizer)
 
 
-def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
-    if not callable(function) or isinstance(function, type):
-        raise SettingsError(f"{setting} must be a function, such as `{example}`")
-    try:
-        return function(*arguments)
-    except MeshError:
-        raise
-    except Exception as error:
-        raise SettingsError(f"{setting} could not be built: {error!r}") from error
-
-
-def _check(optimizer: object, names: Mapping[nn.Parameter, str]) -> None:
-    if not isinstance(optimizer, optim.Optimizer):
-        raise SettingsError(
-            f"optimizer must return a torch optimizer or a list of them, not {optimizer!r}"
-        )
-    kind = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise SettingsError(f"{kind} needs a closure to recompute the loss, which a server cannot")
-    members = [p for group in optimizer.param_groups for p in group["params"]]
-    if any(p not in names for p in members):
-        raise SettingsError(
-            f"{kind} holds tensors that are not parameters of the model it was given: build it "
-            "from the function's argument, as in `lambda m: torch.optim.AdamW(m.parameters())`"
-        )
-    if isinstance(optimizer, optim.SparseAdam) and (dense := list(filter(_is_dense, members))):
-        raise SettingsError(
-            f"SparseAdam takes only tables with sparse=True, and {names[dense[0]]} is none: "
-            "return a list, with another optimizer for the rest"
-        )
-
-
 def _has_history(state: Mapping[str, Any]) -> bool:
     """A new optimizer has at most a step of 0 for a table, and one value spread over its shape."""
     spread = all(not any(v.stride()) for v in state.values() if isinstance(v, Tensor))
     return bool(state.get("step", 0)) or not spread
-
-
-def _is_dense(parameter: Tensor) -> bool:
-    return parameter.requires_grad and parameter.numel() > 0 and not isinstance(parameter, Remote)
 
 
 def _numbers(groups: list[dict[str, Any]]) -> str:

@@ -13,7 +13,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -49,6 +49,9 @@ class Arithmetic(Protocol[T]):
 
     def squared_norm(self, means: Sequence[T]) -> float: ...
 
+    def norms(self, mean: T) -> list[Any]:
+        """Those of its parts, with no wait for a device."""
+
     def update(self, step: int, means: Mapping[int, Mean[T]], scale: float) -> None:
         """Applies `means`, the latest results of `average`, after `step` earlier updates."""
 
@@ -61,6 +64,7 @@ class Server(Generic[T]):
         self, plan: Plan, rank: int, step: int, clip_norm: float | None, arithmetic: Arithmetic[T]
     ) -> None:
         self.gauges: dict[str, Gauge] = {}
+        self.measured: defaultdict[int, list[Any]] = defaultdict(list)  # norms, by step
         self._plan = plan
         self._rank = rank
         self._clip_norm = clip_norm
@@ -110,6 +114,8 @@ class Server(Generic[T]):
             onward = replace(push, weight=mean.weight, unused=unused, overflow=mean.overflow)
             return [Send([self._plan.parent(owner, self._rank)], onward, mean.values)]
         self._averaged[shard] = mean
+        if push.measured and mean.values is not None:
+            self.measured[push.step] += self.arithmetic.norms(mean.values)
         if self._together and len(self._averaged) < len(self.versions):
             return []
         if self._clip_norm is None:

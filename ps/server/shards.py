@@ -64,6 +64,14 @@ class Shards(ABC):
         norms = torch.stack([norm(mean) for mean in means]).tolist() if means else []
         return math.fsum(each**2 for each in norms)
 
+    def norms(self, mean: Any) -> list[Tensor]:
+        wide = torch.promote_types(mean.dtype, torch.float32)
+        return [torch.linalg.vector_norm(mean, dtype=wide).double()]
+
+    def take_rates(self) -> dict[int, float]:
+        """The user's learning rate in each step since the last call."""
+        return {}
+
     def observe(self, score: float) -> None:  # noqa: B027
         """Hears an epoch's score, for a plateau scheduler."""
 
@@ -130,6 +138,9 @@ class DenseShards(Shards):
 
     def observe(self, score: float) -> None:
         self.optimizers.observe(score)
+
+    def take_rates(self) -> dict[int, float]:
+        return self.optimizers.take_rates()
 
     def notices(self) -> Iterable[str]:
         yield from self.optimizers.notices()

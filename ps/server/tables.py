@@ -42,6 +42,13 @@ class TableShards(Shards):
         rows = [each.values for mean in means if isinstance(mean, list) for each in mean]
         return self._dense.squared_norm(dense) + self._dense.squared_norm(rows)
 
+    def norms(self, mean: Values) -> list[Tensor]:
+        parts = [mean] if isinstance(mean, Tensor) else [each.values for each in mean]
+        return [norm for part in parts for norm in self._dense.norms(part)]
+
+    def take_rates(self) -> dict[int, float]:
+        return self._dense.take_rates()
+
     def update(self, step: int, means: Mapping[int, Mean[Any]], scale: float) -> None:
         dense = {shard: mean for shard, mean in means.items() if not self._plan.holds_rows(shard)}
         self._dense.update(step, dense, scale)

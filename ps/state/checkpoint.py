@@ -17,10 +17,14 @@ from ps.state.parts import State
 from ps.state.progress import Progress
 from ps.state.storage import Folder
 from ps.tables.blocks import Block
+from ps.tensors.mapped import in_pieces
 
 FORMAT = 2
 MANIFEST = "manifest.json"
 FIXED = "fixed.safetensors"  # frozen parameters, and the buffers as they were at the start
+# What it takes to use a checkpoint as a model. Resuming reads neither.
+DESCRIPTION, CODE = "model.json", "code.pickle"
+SHARED = "checkpoint-files"  # beside `checkpoints`: large files that all have, named by checksum
 
 
 def part_file(rank: int) -> str:
@@ -33,11 +37,15 @@ def block_file(table: int, start: int) -> str:
 
 def is_ours(file: str) -> bool:
     """Is this the name of a checkpoint's file, or of a draft of one?"""
-    return bool(re.match(rf"\.?((node|table-\d+)-\d+\.safetensors|{FIXED}|{MANIFEST})", file))
+    names = "|".join([FIXED, MANIFEST, DESCRIPTION, CODE])
+    return bool(re.match(rf"\.?((node|table-\d+)-\d+\.safetensors|{names})", file))
 
 
 def checksum(data: Payload) -> str:
-    return hashlib.sha256(data).hexdigest()
+    digest = hashlib.sha256()
+    for piece in in_pieces(data):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -47,6 +55,11 @@ class Manifest(msgspec.Struct, frozen=True):
     row_counts: tuple[RowCounts, ...] = msgspec.field(name="censuses")  # by slice
     checksums: dict[str, str]  # by file
     format: int = 1  # as read. It repeats the envelope's, which no checksum covers
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row, by column."""
+        return {name: shape for each in self.row_counts for name, shape in each.shapes.items()}
 
     def encode(self) -> bytes:
         body = msgspec.json.encode(msgspec.structs.replace(self, format=FORMAT))
@@ -113,10 +126,22 @@ class Checkpoint:
             if only in (None, table):
                 yield Block(table, start, self._load(block_file(table, start)))
 
-    def _load(self, name: str) -> Any:
-        data = self.folder.read(name)
+    def verify(self) -> None:
+        """Checks the files that `state` and `fixed` do not read."""
+        for name in self.manifest.checksums:
+            if name != FIXED and not name.startswith("node-"):
+                self.read(name)
+
+    def read(self, name: str) -> Payload:
+        expected = self.manifest.checksums.get(name)
+        data = self.folder.map(name)
+        if data is None and re.fullmatch("[0-9a-f]{64}", expected or ""):
+            data = (self.folder.parent.parent / SHARED).map(str(expected))
         if data is None:
             raise Damaged(f"{name} is missing")
-        if checksum(data) != self.manifest.checksums.get(name):
+        if checksum(data) != expected:
             raise Damaged(f"{name} fails its checksum")
-        return unpack(data)
+        return data
+
+    def _load(self, name: str) -> Any:
+        return unpack(self.read(name))

@@ -1,6 +1,7 @@
 """Nested containers of tensors and plain values as safetensors bytes, with no pickle."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,33 @@ from torch import Tensor
 
 from ps.errors import SettingsError, StorageError
 from ps.messages import Payload
-from ps.tensors.files import stream_without_copies, view_safetensors
+from ps.tensors.files import Chain, stream_without_copies, view_safetensors
+from ps.tensors.mapped import gather, is_mapped
 
 
 def pack(tree: Any) -> bytes:
     """Serialises `tree`. Its tensors are numbered, and one more holds the structure as JSON."""
-    tensors: dict[str, Tensor] = {}
+    return b"".join(_stream(tree))
+
+
+def pack_large(tree: Any) -> Payload:
+    """Like `pack`, but into a temporary file if it is large."""
+    try:
+        return gather(_stream(tree))
+    except OSError as error:
+        raise StorageError(f"cannot write the training state to TMPDIR: {error}") from None
+
+
+def _stream(tree: Any) -> Iterator[Payload]:
+    tensors: dict[str, Tensor | Chain] = {}
     structure = bytearray(json.dumps(_strip(tree, tensors)).encode())
     tensors["tree"] = torch.frombuffer(structure, dtype=torch.uint8)
-    return b"".join(stream_without_copies(tensors))
+    return stream_without_copies(tensors)
 
 
 def unpack(packed: Payload) -> Any:
     try:
-        tensors = view_safetensors(bytearray(packed))
+        tensors = view_safetensors(memoryview(packed) if is_mapped(packed) else bytearray(packed))
         return _rebuild(json.loads(tensors["tree"].numpy().tobytes()), tensors)
     except Exception as error:
         raise StorageError(f"unreadable state: {error!r}") from None
@@ -31,8 +45,8 @@ def unpack(packed: Payload) -> Any:
 # Neither of these is a closure, whose cycle would hold the tensors until the collector ran.
 
 
-def _strip(value: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(value, Tensor):
+def _strip(value: Any, tensors: dict[str, Tensor | Chain]) -> Any:
+    if isinstance(value, Tensor | Chain):
         tensors[key := str(len(tensors))] = value
         return {"tensor": key}
     if isinstance(value, dict):
@@ -46,8 +60,8 @@ def _strip(value: Any, tensors: dict[str, Tensor]) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise SettingsError(
-        f"cannot store a {type(value).__name__}: the state of optimizers and metrics may hold "
-        "only tensors, numbers, strings, lists, tuples and dicts"
+        f"cannot store a {type(value).__name__}: the state of optimizers, metrics and callbacks "
+        "may hold only tensors, numbers, strings, lists, tuples and dicts"
     )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
-import torch
 from torch import Tensor, nn
 
 from ps.plan.model import Layout, Parameter, Piece, Plan
+from ps.tensors.files import Chain
 
 # For each of the user's optimizers: its state for one tensor, or its parameter groups.
 OptimizerState = list[dict[str, Any]]
@@ -37,7 +37,9 @@ class Part(ServerState):
 
 @dataclass
 class State:
-    weights: dict[str, Tensor]
+    """Its tensors may lie in mapped files, and in the slices in which they were stored."""
+
+    weights: dict[str, Tensor | Chain]
     slots: dict[str, OptimizerState] = field(default_factory=dict)
     groups: ParamGroups = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)
@@ -101,14 +103,16 @@ def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:
     """A piece's share of a parameter's value. Counters and the like belong to every piece."""
     if piece.size == parameter.size or not _per_element(value):
         return value
+    if isinstance(value, Chain):
+        return value.cut(piece.start, piece.stop)
     return value.reshape(-1)[piece.start : piece.stop]
 
 
 def _join(values: list[Any], parameter: Parameter) -> Any:
     if len(values) == 1 or not _per_element(values[0]):
         return values[0]
-    return torch.cat(values).view(parameter.shape)
+    return Chain(tuple(values), parameter.shape)
 
 
 def _per_element(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+    return isinstance(value, Tensor | Chain) and len(value.shape) > 0

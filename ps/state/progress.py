@@ -1,5 +1,7 @@
 """How far a run has come. With the nodes' parts, this is all that a resume needs."""
 
+import functools
+import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
@@ -8,9 +10,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ps.messages import Gauge, Trained
+from ps.errors import SettingsError
+from ps.messages import Gauge, Logged, Trained
 
 Record = dict[str, Any]
+RECORD_KEYS = frozenset(
+    """epoch step rows skipped steps loss val_loss lr grad_norm workers seconds load_seconds
+    data_seconds compute_seconds codec_seconds waiting_seconds worker_seconds bytes_sent
+    snapshot_bytes recoveries best_step staleness_mean staleness_max gradient_age_mean
+    gradient_age_max""".split()  # noqa: SIM905
+)
 
 
 class Progress(Struct, frozen=True):
@@ -23,6 +32,7 @@ class Progress(Struct, frozen=True):
     bytes_sent: int = 0
     snapshot_bytes: int = 0
     gauges: dict[str, Gauge] = {}
+    logged: Logged = {}
     workers: tuple[dict[str, float], ...] = ()  # each one's seconds by phase, but for waiting
     busiest: float = 0.0  # seconds that the busiest worker of each leg was not waiting
 
@@ -76,6 +86,7 @@ class Progress(Struct, frozen=True):
             seconds=self.seconds + seconds,
             bytes_sent=self.bytes_sent + sum(answer.bytes_sent for answer in answers),
             gauges=gauges,
+            logged=functools.reduce(add_logged, (a.logged for a in answers), self.logged),
             workers=workers,
             busiest=self.busiest + max(sum(answer.busy.values()) for answer in answers),
         )
@@ -93,6 +104,43 @@ class Progress(Struct, frozen=True):
         if self.step:
             return f"epoch {self.epoch}, step {self.step}"
         return f"the end of epoch {self.epoch - 1}" if self.history else "the start"
+
+
+def add_logged(first: Logged, second: Logged) -> Logged:
+    sums = dict(first)
+    for name, (total, weight) in second.items():
+        before, earlier = sums.get(name, (0.0, 0.0))
+        sums[name] = None if before is None or total is None else before + total, earlier + weight
+    return sums
+
+
+def means(logged: Logged) -> dict[str, float]:
+    return {k: math.nan if s is None or not n else s / n for k, (s, n) in logged.items()}
+
+
+def points_of(answers: Sequence[Trained]) -> list[Record]:
+    """The loss, learning rate and gradient norm of each step that a leg has measured."""
+    points = []
+    for step in sorted(answers[0].readings):
+        readings = [answer.readings[step] for answer in answers]
+        point: Record = {"step": step + 1}
+        if weight := sum(each.weight for each in readings):
+            point["loss"] = sum(each.loss for each in readings) / weight
+        if rates := [each.lr for each in readings if each.lr is not None]:
+            point["lr"] = rates[0]
+        if squares := [each.squared_norm for each in readings if each.squared_norm is not None]:
+            point["grad_norm"] = math.sqrt(math.fsum(squares))
+        points.append(point)
+    return points
+
+
+def find_score(record: Record, name: str, user: str) -> Any:
+    """A value that `user` watches. A Lightning module names it without our `val_`."""
+    for key in (name, f"val_{name}"):
+        if key in record:
+            return record[key]
+    scores = ", ".join(key for key in record if key not in RECORD_KEYS or "loss" in key)
+    raise SettingsError(f"{user} watches {name!r}, but the records have only {scores}")
 
 
 def returned(history: Sequence[Record]) -> Record:

@@ -13,21 +13,22 @@ from torch import Tensor
 
 from ps import checks
 from ps.errors import ClusterError, Interrupted, SettingsError, StorageError
-from ps.state.checkpoint import MANIFEST, Checkpoint, Damaged, Manifest, is_ours
+from ps.state.checkpoint import MANIFEST, SHARED, Checkpoint, Damaged, Manifest, is_ours
 from ps.state.history import FILE as HISTORY
-from ps.state.history import HistoryFile, is_history
+from ps.state.history import STEPS, Curves, HistoryFile, is_history
 from ps.state.lease import Lease
 from ps.state.parts import State
 from ps.state.progress import Progress
 from ps.state.storage import Folder
-from ps.tables.blocks import Block
 
 log = logging.getLogger("psmesh")
 
 CODE = "code"  # begins the key of an identity's entry that may change while a run is unfinished
 RESUME = ("auto", "never", "require")
 _CONTENTS = ("checkpoints", HISTORY, "model")
-_REPORTS = ("run.json", "report.html")  # move with a run, but do not show that there is one
+CALLBACKS = "callbacks.safetensors"
+# These move with a run, but do not show that there is one.
+_COMPANIONS = ("run.json", "report.html", STEPS, CALLBACKS, SHARED)
 _KEPT = 2
 
 
@@ -35,7 +36,7 @@ class Stored(NamedTuple):
     manifest: Manifest
     state: State
     fixed: dict[str, Tensor]
-    blocks: Callable[..., Iterator[Block]]
+    checkpoint: Checkpoint
     name: str
 
 
@@ -44,6 +45,7 @@ class Run:
         self.folder = folder
         self.lease = Lease(folder, make_room=self._remove_drafts)
         self.history = HistoryFile(folder)
+        self.curves = Curves(folder)
         self.identity = identity
         self.temporary = temporary
         self.spared: set[str] = set()  # checkpoints that are not to be pruned
@@ -65,11 +67,15 @@ class Run:
         for name, checkpoint in found:
             with self._noting_damage(name):
                 if checkpoint.folder not in self._verified:
-                    deque(checkpoint.blocks(), maxlen=0)
+                    checkpoint.verify()
                     self._verified.add(checkpoint.folder)
                 state, fixed = checkpoint.state(), checkpoint.fixed()
-                return Stored(checkpoint.manifest, state, fixed, checkpoint.blocks, name)
+                return Stored(checkpoint.manifest, state, fixed, checkpoint, name)
         return None
+
+    def manifest(self) -> Manifest | None:
+        """That of the newest checkpoint, whose other files are not looked at."""
+        return next((checkpoint.manifest for _, checkpoint in self._newest_first()), None)
 
     def new_checkpoint(self) -> Folder:
         self.lease.confirm()
@@ -93,6 +99,9 @@ class Run:
         for name in set(self._names()) - set(kept) - self.spared:
             self._opened.pop(name, None)
             self._checkpoints.delete(name)
+        used = {sha for each in self._opened.values() for sha in each.manifest.checksums.values()}
+        for name in set((self.folder / SHARED).names()) - used:
+            (self.folder / SHARED).delete(name)
 
     def advice(self) -> str | None:
         """How to go on after a failure, if there is a checkpoint to go on from."""
@@ -168,7 +177,7 @@ class Run:
             earlier = self.folder / "earlier"
             numbers = [int(name) for name in earlier.names() if name.isdecimal()]
             target = earlier / str(1 + max(numbers, default=0))
-            reports = set(() if only else _REPORTS).intersection(self.folder.names())
+            reports = set(() if only else _COMPANIONS).intersection(self.folder.names())
             for name in [*contents, *reports]:
                 self.folder.move(name, target)
             log.warning(
@@ -225,6 +234,7 @@ def open_run(
                 raise
             finally:
                 run.history.flush()
+                run.curves.flush()
     finally:
         if not keep:
             shutil.rmtree(folder.path, ignore_errors=True)

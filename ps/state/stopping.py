@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ps import checks
 from ps.errors import SettingsError
-from ps.state.progress import Progress, Record
+from ps.state.progress import Progress, Record, find_score
 
 
 class Stopper(Protocol):
@@ -45,12 +45,18 @@ class EarlyStopping:
 
     def among(self, higher_is_better: Mapping[str, bool | None]) -> "EarlyStopping":
         """A copy with `mode` filled in, given the scores that records will hold."""
+        if self.monitor not in higher_is_better and isinstance(self.monitor, str):  # a logged value
+            if self.mode or self.monitor.endswith("_loss"):
+                return replace(self, mode=self.mode or "min")
+            unknown = checks.unknown("monitor", self.monitor, higher_is_better)
+            raise SettingsError(f"{unknown}. For a value that the model logs, give mode too")
         higher = higher_is_better[checks.one_of("monitor", self.monitor, higher_is_better)]
         if self.mode is None and higher is None:
             raise SettingsError(f"give EarlyStopping mode='min' or mode='max' for {self.monitor}")
         return replace(self, mode=self.mode or ("max" if higher else "min"))
 
     def best(self, history: Sequence[Record], before: int) -> int:
+        find_score(history[-1], self.monitor, "EarlyStopping")
         least = self.merit(history[before - 1]) + self.min_delta
         return len(history) if not before or self.merit(history[-1]) > least else before
 
@@ -61,13 +67,14 @@ class EarlyStopping:
         if progress.best in (0, len(progress.history)):
             return None
         best = progress.history[progress.best - 1]
+        score = find_score(best, self.monitor, "EarlyStopping") or 0
         return (
             f"the result has the weights of step {best['step']}, in epoch {best['epoch']}, where "
-            f"{self.monitor} was best, at {best.get(self.monitor) or 0:.4g}"
+            f"{self.monitor} was best, at {score:.4g}"
         )
 
     def merit(self, record: Record) -> float:
-        value: Any = record.get(self.monitor)
+        value: Any = record.get(self.monitor, record.get(f"val_{self.monitor}"))
         if value is not None and not isinstance(value, Real):
             raise SettingsError(f"EarlyStopping needs one number, but {self.monitor} is {value!r}")
         if value is None or math.isnan(value):

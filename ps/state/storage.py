@@ -1,9 +1,7 @@
 """A folder on any file system that `pyarrow.fs` knows."""
 
-import mmap
 import os
 import secrets
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,11 +14,11 @@ from ps.errors import StorageError
 from ps.messages import Payload
 from ps.state.locations import open_location
 from ps.state.timeouts import StorageCall, Timeouts
+from ps.tensors.mapped import LARGE_BYTES, PIECE_BYTES, gather, in_pieces, map_file
 
 T = TypeVar("T")
 
 _OBJECT_STORES = ("s3", "gcs")  # an object appears whole, and there is no rename
-_PIECE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class Folder:
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, path=f"{self.path}/{name}", label=f"{self.label}/{name}")
+
+    @property
+    def parent(self) -> "Folder":
+        return replace(self, path=self.path.rpartition("/")[0], label=self.label.rpartition("/")[0])
 
     def __str__(self) -> str:
         return self.label
@@ -64,13 +66,27 @@ class Folder:
 
         return target._call("read", read)
 
+    def map(self, name: str) -> Payload | None:
+        """Like `read`, but a large file is mapped: a remote one after it is copied here."""
+        target = self / name
+        found = target._call("read", lambda _: self.system.get_file_info(target.path))
+        if (found.size or 0) <= LARGE_BYTES:
+            return self.read(name)
+        try:
+            if not target.local_path:
+                return gather(self.stream(name))
+            with open(target.local_path, "rb") as file:
+                return map_file(file)
+        except OSError as error:
+            raise StorageError(f"cannot map {target}: {error}") from None
+
     def stream(self, name: str) -> Iterator[bytes]:
         target, place = self / name, 0
         # Not closed here, as that would wait for a read that hangs. It closes when it is freed.
         file = target._call("read", lambda _: self.system.open_input_file(target.path))
 
         def read(call: StorageCall) -> bytes:
-            call.expect(size := min(_PIECE_BYTES, file.size() - place))
+            call.expect(size := min(PIECE_BYTES, file.size() - place))
             return file.read_at(size, place) if size > 0 else b""
 
         while piece := target._call("read", read):
@@ -82,10 +98,10 @@ class Folder:
 
         def write(call: StorageCall) -> None:
             if self.system.type_name in _OBJECT_STORES:
-                whole = _gather(data, call) if isinstance(data, Iterator) else data
+                whole = gather(_expecting(data, call)) if isinstance(data, Iterator) else data
                 self._upload(name, whole, call)
             else:
-                pieces = data if isinstance(data, Iterator) else [data]
+                pieces = data if isinstance(data, Iterator) else in_pieces(data)
                 self._write_and_rename(name, pieces, durable, call)
 
         (self / name)._call("write", write, repeatable=not isinstance(data, Iterator))
@@ -138,7 +154,8 @@ class Folder:
         raise while the stream is open: the data is at hand, and this thread gets no signal."""
         call.expect(len(data))
         with self.system.open_output_stream(f"{self.path}/{name}", compression=None) as file:
-            file.write(data)
+            for piece in in_pieces(data):
+                file.write(piece)
 
     def _write_and_rename(
         self, name: str, pieces: Iterable[Payload], durable: bool, call: StorageCall
@@ -175,11 +192,7 @@ class Folder:
             raise StorageError(f"cannot {verb} {self}: {error}") from None
 
 
-def _gather(pieces: Iterable[Payload], call: StorageCall) -> Payload:
-    """Joins the pieces in a temporary file, since they may not fit in memory."""
-    with tempfile.TemporaryFile() as file:
-        for piece in pieces:
-            call.expect(len(piece))
-            file.write(piece)
-        file.flush()
-        return memoryview(mmap.mmap(file.fileno(), 0)) if file.tell() else b""
+def _expecting(pieces: Iterable[Payload], call: StorageCall) -> Iterator[Payload]:
+    for piece in pieces:
+        call.expect(len(piece))
+        yield piece

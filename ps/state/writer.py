@@ -1,7 +1,7 @@
 """Writes checkpoints in the background, a part at a time, as the parts reach the driver."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -9,11 +9,13 @@ import msgspec
 
 from ps.messages import Excerpt, Payload, Read, SnapshotPart
 from ps.plan.model import Plan
-from ps.state.checkpoint import FIXED, MANIFEST, Manifest, block_file, checksum, part_file
+from ps.state.checkpoint import MANIFEST, SHARED, Manifest, block_file, checksum, part_file
 from ps.state.packing import pack
 from ps.state.run import Run
 from ps.state.storage import Folder
 from ps.tables.blocks import Span, requests, spans, stitch
+
+_SHARED_BYTES = 64 << 10
 
 
 @dataclass
@@ -34,13 +36,14 @@ class CheckpointWriter:
     def __init__(
         self,
         run: Run,
-        fixed: bytes,
+        constants: Mapping[str, Payload],
         ask: Callable[[int, Read], None],
         written: Callable[[int], None],
         failed: Callable[[Exception], None],
     ) -> None:
         self._run = run
-        self._fixed = fixed
+        self._constants = constants  # by name: the files that are the same in every checkpoint
+        self._shared: dict[str, str] = {}  # the checksums of those that are stored once
         self._ask = ask
         self._written = written
         self._failed = failed
@@ -53,7 +56,8 @@ class CheckpointWriter:
 
     def add_manifest(self, snapshot: int, manifest: Manifest) -> None:
         def add(draft: _Draft) -> None:
-            self._store(draft, FIXED, self._fixed)
+            for name, data in self._constants.items():
+                (self._share if len(data) > _SHARED_BYTES else self._store)(draft, name, data)
             draft.manifest = manifest
             draft.spans.extend(spans(manifest.plan.layout))
             self._ask_for_rows(draft, manifest.plan)
@@ -109,6 +113,14 @@ class CheckpointWriter:
     def _store(self, draft: _Draft, name: str, data: Payload) -> None:
         draft.folder.write(name, data, durable=not self._run.temporary)
         draft.checksums[name] = checksum(data)
+
+    def _share(self, draft: _Draft, name: str, data: Payload) -> None:
+        if name not in self._shared:
+            folder, digest = self._run.folder / SHARED, checksum(data)
+            if (found := folder.map(digest)) is None or checksum(found) != digest:
+                folder.write(digest, data, durable=not self._run.temporary)
+            self._shared[name] = digest
+        draft.checksums[name] = self._shared[name]
 
     def _finish(self, draft: _Draft) -> None:
         if draft.manifest and draft.parts == draft.manifest.plan.nodes and not draft.spans:

@@ -1,13 +1,17 @@
 """Running the user's model on rows, the same way in training, validation and scoring."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ps.data.feed import Batch, map_tensors
+from ps.step.context import current
+from ps.step.lightning import run_step
+from ps.step.sync_norm import is_synced
 from ps.torch_internals import BatchNorm
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,7 +31,7 @@ def float_type(model: nn.Module) -> torch.dtype:
 
 class Forward:
     def __init__(self, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
-        self._model = model
+        self.model = model
         self._device = device
         self._float = float_type(model)
         self._half = PRECISIONS[precision]
@@ -35,26 +39,29 @@ class Forward:
     def __call__(self, batch: Batch) -> Outcome:
         inputs = map_tensors(self._as_input, batch.inputs)
         label, weight = map_tensors(lambda t: t.to(self._device), [batch.label, batch.weight])
-        host = batch.host or batch
+        host, current().rows = batch.host or batch, batch.rows
+        call = partial(run_step, label=label) if batch.lightning else _call_forward
         if batch.rows > 1:
-            return Outcome(self._run(inputs), label, weight, batch.rows, host)
-        with _spare_batch_norm(self._model):
-            output = self._run(inputs)
+            return Outcome(self._run(call, inputs), label, weight, batch.rows, host)
+        with _spare_batch_norm(self.model):
+            output = self._run(call, inputs)
         squeezed = isinstance(output, Tensor) and output.shape[:1] != (1,)
+        squeezed &= not current().has_gathered
         return Outcome(output.unsqueeze(0) if squeezed else output, label, weight, 1, host)
 
     def _as_input(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._float if tensor.is_floating_point() else None)
 
-    def _run(self, inputs: Any) -> Any:
+    def _run(self, call: Callable[[nn.Module, Any], Any], inputs: Any) -> Any:
         if self._half is None:
-            return self._call(inputs)
+            return call(self.model, inputs)
         with torch.autocast(self._device.type, self._half):
-            output = self._call(inputs)
+            output = call(self.model, inputs)
         return map_tensors(lambda t: t.float() if t.dtype == self._half else t, output)
 
-    def _call(self, inputs: Any) -> Any:
-        return self._model(**inputs) if isinstance(inputs, dict) else self._model(inputs)
+
+def _call_forward(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(inputs)
 
 
 @contextmanager
@@ -66,7 +73,7 @@ def _spare_batch_norm(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(layer, BatchNorm) and layer.training:
+            if isinstance(layer, BatchNorm) and layer.training and not is_synced(layer):
                 stack.callback(layer.train)
                 stack.enter_context(layer.register_forward_pre_hook(choose))
         yield

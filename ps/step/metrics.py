@@ -1,105 +1,30 @@
 """Loss and metrics over rows that lie on many workers: each gathers, and the driver merges."""
 
 import copy
+import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from msgspec.structs import replace
+from torch import Tensor, nn
 
 from ps import checks
-from ps.errors import DataError, SettingsError
-from ps.messages import Payload
+from ps.errors import SettingsError
+from ps.messages import Logged, Payload
 from ps.state.packing import pack, unpack
+from ps.state.progress import add_logged, means
+from ps.step.context import Logs
+from ps.step.formulas import FOR_CLASSES, NAMED, expected
 from ps.step.forward import Outcome
+from ps.step.lightning import reset_metrics
 from ps.step.losses import Objective
-from ps.step.meaning import BINARY, IGNORED, probabilities
+from ps.step.meaning import BINARY, batch_tensors
 
 log = logging.getLogger("psmesh")
-
-
-def _classified(output: Tensor, label: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-    """Probabilities (cases, classes) and true classes (cases), less the ignored ones."""
-    chances = probabilities(output, objective.meaning.outputs)
-    if label.shape == chances.shape:
-        label = label.argmax(1)
-    chances = chances.movedim(1, -1).flatten(0, -2)
-    label = label.flatten().double().round().long()
-    if len(label) != len(chances):
-        raise SettingsError("accuracy, auc and f1 need one class label for each prediction")
-    kept = (label != objective.meaning.ignored) & (label != IGNORED)
-    chances, label = chances[kept], label[kept]
-    if (wrong := (label < 0) | (label >= chances.shape[1])).any():
-        raise DataError(
-            f"column {objective.label!r} holds {label[wrong][0]}, which is not a class: the "
-            f"metrics number the model's outputs from 0 to {chances.shape[1] - 1}"
-        )
-    return chances, label
-
-
-def _counts(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
-    """By class: right guesses, guesses, and true cases."""
-    chances, label = _classified(output, label, objective)
-    guess = chances.argmax(1)
-    columns = (label[guess == label], guess, label)
-    return torch.stack([c.bincount(minlength=chances.shape[1]) for c in columns]).double()
-
-
-def _f1(counts: Tensor) -> float:
-    right, guessed, true = counts
-    f1 = 2 * right / (guessed + true)
-    return float(f1[1].nan_to_num() if len(f1) == 2 else f1.nanmean())
-
-
-def _ranked(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
-    chances, label = _classified(output, label, objective)
-    return torch.cat([chances, label[:, None]], 1)
-
-
-def _auc(cases: Tensor) -> float:
-    """From the mean rank of the positives. Beyond two classes: each against the rest, averaged."""
-    chances, label = cases[:, :-1], cases[:, -1]
-    areas = []
-    for kind in [1] if chances.shape[1] == 2 else range(chances.shape[1]):
-        _, place, ties = chances[:, kind].unique(return_inverse=True, return_counts=True)
-        ranks = (ties.cumsum(0) - (ties - 1).double() / 2)[place][label == kind]
-        pairs = len(ranks) * (len(label) - len(ranks))
-        areas.append((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / pairs)
-    return float(torch.stack(areas).nanmean())
-
-
-def _expected(output: Tensor, objective: Objective) -> Tensor:
-    """What compares with the label: for a logit, its probability."""
-    return output.sigmoid() if objective.meaning.outputs == "logits" else output
-
-
-def _errors(output: Tensor, label: Tensor, objective: Objective) -> Tensor:
-    """The count, and the sums of absolute and of squared errors."""
-    if output.numel() != label.numel():
-        raise SettingsError("rmse and mae need one label for each of the model's outputs")
-    error = (_expected(output, objective).double().flatten() - label.flatten()).abs()
-    return torch.stack([error.new_tensor(len(error)), error.sum(), error.square().sum()])
-
-
-@dataclass(frozen=True)
-class _Formula:
-    statistic: Callable[[Tensor, Tensor, Objective], Tensor]
-    finish: Callable[[Tensor], float]
-    adds: bool = True  # statistics are summed; else their rows are kept
-
-
-NAMED = {
-    "accuracy": _Formula(_counts, lambda counts: float(counts[0].sum() / counts[2].sum())),
-    "auc": _Formula(_ranked, _auc, adds=False),
-    "f1": _Formula(_counts, _f1),
-    "rmse": _Formula(_errors, lambda sums: math.sqrt(sums[2] / sums[0])),
-    "mae": _Formula(_errors, lambda sums: float(sums[1] / sums[0])),
-}
-FOR_CLASSES = ("accuracy", "auc", "f1")
 
 
 def name_metrics(
@@ -114,16 +39,18 @@ def name_metrics(
     named: dict[str, Any] = {}
     for name, metric in pairs:
         if isinstance(metric, str):
-            if (
-                checks.one_of("metric", metric, NAMED) in FOR_CLASSES
-                and objective.outputs == "values"
-            ):
+            by_class = checks.one_of("metric", metric, NAMED) in (*FOR_CLASSES, "perplexity")
+            if by_class and objective.outputs == "values":
                 raise SettingsError(
                     f"{metric} needs classes, but {objective.describe()} trains the outputs as "
                     "plain values: use a loss for classes, or a torchmetrics object"
                 )
-        elif not hasattr(metric, "metric_state") or isinstance(metric, type):
-            raise SettingsError(f"a metric must be a name or a torchmetrics object, not {metric!r}")
+        elif not callable(metric) or isinstance(metric, type):
+            raise SettingsError(
+                f"a metric must be a name, a torchmetrics object or a function, not {metric!r}"
+            )
+        elif is_function(metric) and not isinstance(metrics, Mapping):
+            raise SettingsError(f"name a function among the metrics: {{'name': {metric!r}}}")
         if name in named or name == "loss":
             raise SettingsError(f"the name {name!r} is taken: pass metrics as a dict of names")
         named[name] = metric
@@ -135,19 +62,22 @@ def needs_classes(metrics: Mapping[str, Any]) -> bool:
 
 
 def higher_is_better(metric: Any) -> bool | None:
-    return metric in FOR_CLASSES if isinstance(metric, str) else metric.higher_is_better
+    if isinstance(metric, str):
+        return metric in FOR_CLASSES
+    return getattr(metric, "higher_is_better", None)
+
+
+def is_function(metric: Any) -> bool:
+    return callable(metric) and not hasattr(metric, "metric_state")
+
+
+def needs_label(metric: Any) -> bool:
+    """Perplexity can take its targets from the inputs, as the model's own loss does."""
+    return not is_function(metric) and not (isinstance(metric, str) and metric == "perplexity")
 
 
 def _snake(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
-
-
-class _Gatherer(Protocol):
-    def add(self, output: Tensor, label: Tensor) -> None: ...
-
-    def state(self) -> Any: ...
-
-    def merge(self, states: list[Any]) -> Any: ...
 
 
 class _Named:
@@ -169,6 +99,37 @@ class _Named:
         return self._formula.finish(self.state())
 
 
+class _Function:
+    """It returns what a loss may: a mean over the rows, a value for each, or (sum, count)."""
+
+    def __init__(self, name: str, function: Any) -> None:
+        self._name = name
+        self._function = function
+        self._total = self._count = 0.0
+
+    def add(self, outcome: Outcome) -> None:
+        value, count = self._function(outcome.output, outcome.label), float(outcome.rows)
+        try:
+            if isinstance(value, tuple):
+                total, count = map(float, value)
+            else:
+                values = torch.as_tensor(value).double()
+                total = float(values.mean()) * count
+        except (TypeError, ValueError, RuntimeError):
+            raise SettingsError(
+                f"the metric {self._name} gave a {type(value).__name__}: it must give the batch's "
+                "mean, one value a row, or (sum, count)"
+            ) from None
+        self._total, self._count = self._total + total, self._count + count
+
+    def state(self) -> tuple[float, float]:
+        return self._total, self._count
+
+    def merge(self, states: list[tuple[float, float]]) -> float:
+        total, count = map(sum, zip(*states, strict=True))
+        return total / count if count else math.nan
+
+
 class _TorchMetric:
     def __init__(self, metric: Any, objective: Objective) -> None:
         self._metric = copy.deepcopy(metric)
@@ -182,10 +143,10 @@ class _TorchMetric:
         label = label.long() if self._objective.is_binary or own else label
         if meaning.class_axis == -1 and not hasattr(self._metric, "num_classes"):
             output = output.movedim(1, -1)  # as the model gave it, and as Perplexity takes it
-        self._metric.to(label.device).update(_expected(output, self._objective), label)
+        self._metric.to(label.device).update(expected(output, self._objective), label)
 
     def state(self) -> dict[str, Any]:
-        return dict(self._metric.metric_state)
+        return _state_of(self._metric)
 
     def merge(self, states: list[dict[str, Any]]) -> Any:
         """Reduce each state as the metric would across a process group."""
@@ -198,6 +159,10 @@ class _TorchMetric:
         return _plain(self._metric.compute())
 
 
+def _state_of(metric: Any) -> dict[str, Any]:
+    return dict(metric.metric_state)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -207,30 +172,43 @@ def _plain(value: Any) -> Any:
 
 
 class Scores:
-    def __init__(self, objective: Objective, metrics: Mapping[str, Any]) -> None:
+    """`model` has any torchmetrics layers that it logs."""
+
+    def __init__(
+        self, objective: Objective, metrics: Mapping[str, Any], model: nn.Module | None = None
+    ) -> None:
         self._objective = objective
+        self._model = model or nn.Module()
         self._rows = 0
-        self._loss = self._weight = 0.0
-        self._metrics: dict[str, _Gatherer] = {
-            name: (_Named if isinstance(metric, str) else _TorchMetric)(metric, objective)
-            for name, metric in metrics.items()
-        }
+        self._loss: float | None = None  # a `LightningModule` need not give one
+        self._weight = 0.0
+        self._metrics = {name: _gatherer(name, each, objective) for name, each in metrics.items()}
+        self.logs = Logs()
 
     def add(self, outcome: Outcome) -> None:
         matched = self._objective.match(outcome)
-        mean, total = self._objective(matched)
         self._rows += outcome.rows
-        if total:
-            self._loss += float(mean) * total
+        if not outcome.host.lightning or outcome.output["loss"] is not None:
+            mean, total = self._objective(matched)
+            self._loss = (self._loss or 0.0) + (float(mean) * total if total else 0.0)
             self._weight += total
+        if outcome.host.lightning and self._metrics:
+            outcome = outcome._replace(output=outcome.output["predict"]())
         for name, metric in self._metrics.items():
-            metric.add(*self._compared(outcome.output, matched.label, f"the metric {name}"))
+            if isinstance(metric, _Function):
+                metric.add(outcome._replace(label=matched.label))
+            else:
+                metric.add(*self._compared(outcome, matched.label, f"the metric {name}"))
 
-    def _compared(self, output: Any, label: Any, user: str) -> tuple[Tensor, Tensor]:
+    def _compared(self, outcome: Outcome, label: Any, user: str) -> tuple[Tensor, Tensor]:
         """The scores and the label, laid out as for torch's losses."""
+        meaning, output = self._objective.meaning, outcome.output
+        for count, _ in meaning.counts[:1] if label is None else ():  # the model's own targets
+            if (label := batch_tensors(outcome.host).get(count.source or "")) is not None:
+                label = label.to(meaning.scores(output, user).device)
+                meaning = replace(meaning, shift=count.shift)
         if not isinstance(label, Tensor):
             raise SettingsError(f"{user} needs a label that is one tensor")
-        meaning = self._objective.meaning
         scores = meaning.scores(output, user)
         if meaning.class_axis == -1 and label.dim() == scores.dim():
             soft = not self._objective.is_torch and label.shape[-1] == scores.shape[1]
@@ -246,7 +224,14 @@ class Scores:
         if not self._rows:
             return pack((doubts, None)) if doubts else b""
         states = {name: metric.state() for name, metric in self._metrics.items()}
-        return pack((doubts, (self._loss, self._weight, states)))
+        layers = {
+            name: (path, _state_of(self._model.get_submodule(path)))
+            for name, path in self.logs.metrics.items()
+        }
+        packed = pack((doubts, (self._loss, self._weight, states, self.logs.take(), layers)))
+        if layers:
+            reset_metrics(self._model)
+        return packed
 
     def merge(self, packed: Iterable[Payload]) -> dict[str, Any]:
         unpacked = [unpack(part) for part in packed if len(part)]
@@ -256,8 +241,25 @@ class Scores:
         parts = [part for _, part in unpacked if part]
         if not parts:
             return {}
-        losses, weights, states = zip(*parts, strict=True)
-        scores = {"loss": sum(losses) / sum(weights) if sum(weights) else math.nan}
+        losses, weights, states, logged, layers = zip(*parts, strict=True)
+        scores = {}
+        if known := [each for each in losses if each is not None]:
+            scores["loss"] = sum(known) / sum(weights) if sum(weights) else math.nan
         for name, metric in self._metrics.items():
             scores[name] = metric.merge([state[name] for state in states])
-        return scores
+        found = {name.removeprefix("val_"): each for name, each in self._logged(logged, layers)}
+        if taken := found.keys() & self._metrics.keys():
+            raise SettingsError(f"{min(taken)!r} is a metric's name, and the model logs it too")
+        return scores | found
+
+    def _logged(self, sums: Sequence[Logged], layers: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+        yield from means(functools.reduce(add_logged, sums)).items()
+        for name, (path, _) in {k: v for each in layers for k, v in each.items()}.items():
+            metric = _TorchMetric(self._model.get_submodule(path), self._objective)
+            yield name, metric.merge([each[name][1] for each in layers if name in each])
+
+
+def _gatherer(name: str, metric: Any, objective: Objective) -> _Named | _TorchMetric | _Function:
+    if isinstance(metric, str):
+        return _Named(metric, objective)
+    return _Function(name, metric) if is_function(metric) else _TorchMetric(metric, objective)

@@ -1,6 +1,7 @@
 """Runs the forward passes of a step: a share of a batch in, its gradient out."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from ps.data.shares import Share
 from ps.errors import SettingsError, TrainingError
-from ps.messages import LossSum
+from ps.messages import LossSum, Reading
+from ps.step.context import current
 from ps.step.forward import Forward
 from ps.step.losses import Objective
 from ps.step.replica import Replica
@@ -55,6 +57,7 @@ class Passes:
         self._objective = objective
         self.loss_sum = loss_sum  # since the last record; complete after `read_losses`
         self.scale = scale
+        self.readings: defaultdict[int, Reading] = defaultdict(Reading)  # by step of the epoch
         self._unread: list[_Loss] = []
         self._graph_checked = False
 
@@ -86,6 +89,8 @@ class Passes:
         replica.weights.finish()
         so_far = self.loss_sum
         self.loss_sum = LossSum(so_far.rows + share.rows, so_far.loss, so_far.weight + total)
+        if share.rows and (group := current().group):
+            loss, total = group.end_pass(loss, total)
         return self._unscale(self.scale, loss, total) if self.scale else Gradient(loss, total)
 
     def read_losses(self) -> None:
@@ -101,6 +106,8 @@ class Passes:
                     "learning rate, set clip_norm, or look for extreme values in the data"
                 )
             summed += value * weight
+            reading = self.readings[step]
+            reading.loss, reading.weight = reading.loss + value * weight, reading.weight + weight
         self.loss_sum = LossSum(self.loss_sum.rows, summed, self.loss_sum.weight)
 
     def update_scale(self, step: int, overflow: bool) -> None:

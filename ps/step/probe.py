@@ -13,6 +13,7 @@ from ps.data.columns import Columns, count_rows
 from ps.data.feed import Batch, Feed
 from ps.errors import SettingsError
 from ps.step.calls import CallWatch
+from ps.step.context import Context, Phase, using
 from ps.step.denominators import Denominator, Trial, find_denominator, unseen_mark
 from ps.step.evidence import Findings, Purpose, interpret, is_same
 from ps.step.forward import Forward, Outcome, float_type
@@ -31,7 +32,8 @@ def probe(
     """Runs on the CPU, and spoils `model`. What fails here is left for the workers to report."""
     prober = _Prober(model, objective, feed, rows, purpose)
     compiles = is_compiler_loaded()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager") if compiles else nullcontext():
+    eagerly = torch.compiler.set_stance("force_eager") if compiles else nullcontext()
+    with torch.no_grad(), eagerly, using(Context(Phase.TRIAL)) as context:
         try:
             prober.run()
             found = prober.found
@@ -39,7 +41,11 @@ def probe(
             found = unprobed(prober.found, objective, prober.labelled, repr(error))
     if found.refusal:
         raise SettingsError(found.refusal)
-    return found
+    if not context.has_gathered:
+        return found
+    # The loss may then be that of the whole batch already, which nothing may scale.
+    doubt = _GATHERED_SUM if found.meaning.summed else None
+    return found._replace(meaning=replace(found.meaning, summed=False), if_split=doubt)
 
 
 def unprobed(found: Findings, objective: Objective, labelled: bool, why: str) -> Findings:
@@ -185,6 +191,10 @@ def _fill_zeros(model: nn.Module) -> None:
                 weights.normal_(0, 0.1)
 
 
+_GATHERED_SUM = (
+    "the loss is a sum, and the model calls ps.all_gather, so it is taken for the sum over the "
+    "whole batch. If it covers only this worker's rows, return their mean instead"
+)
 _MIXES_ROWS = (
     "the model's output for one row depends on the other rows of its batch. With those divided "
     "among workers or micro-batches, the result differs from one process's"

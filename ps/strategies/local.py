@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ps import checks
 from ps.errors import SettingsError
 from ps.messages import Push, Train
+from ps.optim.factories import Configuration
 from ps.optim.optimizers import Optimizers
 from ps.plan.model import Layout, Plan
 from ps.server.machine import Arithmetic, Server, T
@@ -68,12 +69,13 @@ class LocalSGD(Strategy):
         return LocalPusher(context, self)
 
     def shards(self, context: ServerContext) -> Shards:
-        def outer(model: nn.Module) -> torch.optim.Optimizer:
+        def outer(model: nn.Module) -> Optimizers:
             trained = [model.get_parameter(p.name) for p in context.plan.layout.parameters]
             momentum = self.outer_momentum
-            return torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
+            sgd = torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
+            return Optimizers(model, Configuration([sgd], []))
 
-        return DenseShards(replace(context, make_optimizers=lambda m: Optimizers(m, outer)))
+        return OuterShards(replace(context, make_optimizers=outer))
 
     def server(
         self, plan: Plan, rank: int, step: int, clip_norm: float | None, shards: Arithmetic[T]
@@ -87,6 +89,13 @@ class LocalSGD(Strategy):
         if self.local_steps >= steps or codec == "threshold":
             return None
         return f"a new run with local_steps above {self.local_steps} exchanges less often"
+
+
+class OuterShards(DenseShards):
+    def take_rates(self) -> dict[int, float]:
+        """The outer rate is not the user's."""
+        super().take_rates()
+        return {}
 
 
 class LocalPusher(Pusher):
@@ -127,6 +136,9 @@ class LocalPusher(Pusher):
 
     def observe(self, score: float) -> None:
         self._optimizers.observe(score)
+
+    def take_rates(self) -> dict[int, float]:
+        return self._optimizers.take_rates()
 
     def state(self) -> dict[str, Any]:
         slots = {name: self._optimizers.slots(parameter) for name, parameter in self._named}

@@ -59,6 +59,10 @@ class Pusher(ABC):
     def observe(self, score: float) -> None:  # noqa: B027
         """Hears an epoch's score, for a plateau scheduler."""
 
+    def take_rates(self) -> dict[int, float]:
+        """The learning rate of each step since the last call, if the worker runs the optimizer."""
+        return {}
+
     def state(self) -> dict[str, Any]:
         return {}
 
@@ -71,6 +75,7 @@ class Strategy(ABC):
     """One way to train. Its fields are the settings of `Mesh` that belong to it."""
 
     name: ClassVar[str]  # the value of `Mesh.mode`
+    in_lockstep: ClassVar[bool] = False  # all workers run each step at once, on the same weights
     runs_ahead: ClassVar[bool] = False  # workers go on before their pushes are answered
     pushes_own_writes: ClassVar[bool] = False  # what the model writes to its weights is pushed
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ps.messages import Push, Train
 from ps.step.passes import Gradient
@@ -11,6 +12,7 @@ from ps.strategies.strategy import Pusher, Strategy, WorkerContext
 @dataclass(frozen=True)
 class Sync(Strategy):
     name = "sync"
+    in_lockstep: ClassVar[bool] = True
 
     def pusher(self, context: WorkerContext) -> Pusher:
         return SyncPusher(context)
@@ -18,7 +20,9 @@ class Sync(Strategy):
 
 class SyncPusher(Pusher):
     def push(self, gradient: Gradient, step: int, leg: Train) -> None:
-        header = Push(0, step, gradient.weight, overflow=gradient.overflow)
+        header = Push(
+            0, step, gradient.weight, overflow=gradient.overflow, measured=leg.measures(step)
+        )
         self.replica.backward_and_push(gradient.loss, header)
 
     def receive(self, clock: float) -> Iterator[int]:

@@ -4,10 +4,10 @@ import json
 import math
 import mmap
 import struct
-import sys
 import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import IO
 
 import safetensors.torch
@@ -17,8 +17,7 @@ from torch import Tensor
 from ps.errors import StorageError
 from ps.messages import Payload
 from ps.tensors.convert import raw
-
-PIECE_BYTES = 16 << 20
+from ps.tensors.mapped import NO_RESERVE, PIECE_BYTES, map_file, note_use
 
 _TYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -29,19 +28,46 @@ _TYPES = {
 }  # fmt: skip
 _METADATA = {"format": "pt"}
 _LENGTH = struct.Struct("<Q")
-# Without it, Linux refuses to map a file that is larger than memory for private writes.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_SPILLED: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
 
 
-def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Whole rows at a time. A spilled tensor gives back the memory that reading it took."""
-    tensor = torch.atleast_1d(tensor.detach())
-    mapping = _SPILLED.get(tensor.data_ptr())
-    for piece in tensor.split(max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
-        yield piece
-        if mapping:
-            mapping.madvise(mmap.MADV_DONTNEED)
+@dataclass(frozen=True)
+class Chain:
+    """A tensor that lies in flat parts, end to end. It is joined only when it is asked for."""
+
+    parts: tuple[Tensor, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def cut(self, start: int, stop: int) -> "Chain":
+        firsts = accumulate(map(len, self.parts), initial=0)
+        placed = zip(self.parts, firsts, strict=False)
+        parts = (
+            p[max(0, start - at) : stop - at] for p, at in placed if start - len(p) < at < stop
+        )
+        return Chain(tuple(parts), (stop - start,))
+
+
+def pieces(tensor: Tensor | Chain) -> Iterator[Tensor]:
+    """Whole rows at a time. A mapped tensor gives back the memory that reading it took."""
+    for part in tensor.parts if isinstance(tensor, Chain) else [torch.atleast_1d(tensor.detach())]:
+        for piece in part.split(max(1, PIECE_BYTES * len(part) // max(1, part.nbytes))):
+            yield piece
+            note_use(piece.nbytes)
+
+
+def copied(tensor: Tensor | Chain) -> Tensor:
+    """In memory of its own, on the CPU."""
+    whole, start = torch.empty(tensor.shape, dtype=tensor.dtype), 0
+    for piece in pieces(tensor):
+        whole.view(-1)[start : (start := start + piece.numel())] = piece.reshape(-1)
+    return whole
 
 
 def spill(
@@ -51,13 +77,10 @@ def spill(
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
             file.writelines(map(raw, rows))
-            file.flush()
-            mapping = mmap.mmap(file.fileno(), 0)
+            mapping = map_file(file, writable=True)
     except OSError as error:
         raise StorageError(f"cannot write a table to {directory or 'TMPDIR'}: {error}") from None
-    tensor = torch.frombuffer(mapping, dtype=dtype).view(*shape)
-    _SPILLED[tensor.data_ptr()] = mapping
-    return tensor
+    return torch.frombuffer(mapping, dtype=dtype).view(*shape)
 
 
 def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
@@ -75,18 +98,18 @@ def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
     yield safetensors.torch.save(apart, _METADATA)
 
 
-def _check_types(tensors: Mapping[str, Tensor]) -> None:
+def _check_types(tensors: Mapping[str, Tensor | Chain]) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in _TYPES.values():
             raise StorageError(f"{name} cannot be saved: safetensors has no {tensor.dtype}")
 
 
-def stream_without_copies(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
+def stream_without_copies(tensors: Mapping[str, Tensor | Chain]) -> Iterator[Payload]:
     """The library copies tensors that share memory, and builds the whole file in memory. For
     snapshots, whose slices all do, that takes eight times as long."""
     _check_types(tensors)
     names = {dtype: name for name, dtype in _TYPES.items()}
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # for alignment
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # for alignment
     header: dict[str, object] = {"__metadata__": _METADATA}
     end = 0
     for name, tensor in ordered:
@@ -101,12 +124,12 @@ def stream_without_copies(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:
 
 def map_safetensors(file: IO[bytes]) -> dict[str, Tensor]:
     """Of a file that is known to be whole. Writing to the tensors leaves it as it is."""
-    return view_safetensors(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE))
+    return view_safetensors(mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE))
 
 
-def view_safetensors(data: mmap.mmap | bytearray) -> dict[str, Tensor]:
+def view_safetensors(data: mmap.mmap | memoryview | bytearray) -> dict[str, Tensor]:
     start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    header = json.loads(data[_LENGTH.size : start])
+    header = json.loads(bytes(data[_LENGTH.size : start]))
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

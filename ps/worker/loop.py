@@ -1,19 +1,26 @@
 """The training loop, which joins the data, the step and the strategy."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import msgspec
+import torch
 
 from ps.data.shares import Shares
 from ps.exchange.exchange import Exchange
+from ps.exchange.mailbox import Mailbox
 from ps.messages import Assign, LossSum, Train
 from ps.model.modes import start_training
 from ps.model.untrained import Entries
 from ps.model.watch import Watch
+from ps.optim.factories import Length
+from ps.step.context import Context, Logs, Phase, Position, using
+from ps.step.group import Group
+from ps.step.lightning import reset_metrics
+from ps.step.metrics import Scores
 from ps.step.passes import LossScale, Passes
 from ps.step.replica import Replica
 from ps.strategies.strategy import WorkerContext
@@ -29,26 +36,32 @@ class TrainingLoop:
         worker: Worker,
         assign: Assign,
         exchange: Exchange,
+        mailbox: Mailbox,
         fetch: FetchRows,
         state: Mapping[str, Any],
-        total_steps: int,
+        length: Length,
     ) -> None:
         spec, model, rank, plan = worker.spec, worker.model, worker.rank, assign.plan
         self._worker = worker
         self._plan = plan
+        self._mailbox = mailbox
+        self._length = length
+        self._refusal = spec.gather_refusal
+        self._epoch = 1
+        self.logs = Logs()
         self._pushes_own_writes = spec.strategy.pushes_own_writes
         lookups = Lookups(model, plan, rank, fetch, worker.device)
         self._replica = replica = Replica(model, plan, rank, spec.mesh.overlap, lookups, exchange)
-        self._watch = Watch(model, worker.trained, total_steps)
+        self._watch = Watch(model, worker.trained, length.total_steps)
         start_training(model, spec.in_eval)
         worker.untrained.load(state.get("buffers", {}), worker.device)
         # The driver compares the returned model with these. They are taken when a leg is scored.
         self._digests: dict[str, dict[str, str]] = state.get("digests", {})
         scale = LossScale(*state.get("scale", ())) if spec.precision == "fp16" else None
         loss_sum = LossSum(*state.get("tally", ()))
-        optimizers = partial(spec.make_optimizers, total_steps=total_steps)
+        optimizers = partial(spec.make_optimizers, length=length)
         self.shares = Shares(
-            worker.loader, assign, worker.span, rank, spec.batch_size, spec.forward_rows, spec.seed
+            worker.loader, assign, rank, spec.batch_size, spec.forward_rows, spec.seed
         )
         self.passes = Passes(replica, worker.forward, spec.objective, loss_sum, scale)
         self.pusher = spec.strategy.pusher(
@@ -60,6 +73,7 @@ class TrainingLoop:
         self._replica.close()
 
     def train(self, leg: Train) -> None:
+        self._epoch = leg.epoch
         if leg.opens:
             self.passes.loss_sum = LossSum()
         for step in range(leg.start, leg.stop):
@@ -69,12 +83,20 @@ class TrainingLoop:
             if compares or self._plan.layout.single_owner:
                 self._replica.weights.finish()
             self._worker.seed(leg.epoch, step)
-            with self._watch.comparing_weights() if compares else nullcontext():
-                gradient = self.pusher.compute(share)
-            self.pusher.push(gradient, self.step, leg)
+            with using(
+                self._context(Phase.TRAINING, step, self.logs, share.find_workers)
+            ) as context:
+                with self._watch.comparing_weights() if compares else nullcontext():
+                    gradient = self.pusher.compute(share)
+                if context.group and self._worker.sync_norms:
+                    buffers = [b for layer in self._worker.sync_norms for b in layer.buffers()]
+                    context.group.share_with_idle(buffers, self._plan.workers)
+                self.pusher.push(gradient, self.step, leg)
             self.step += 1  # before any wait, so that the coordinator sees who is behind
             self.pusher.pull(self.step, leg)
         self.passes.read_losses()
+        if self._worker.spec.feed.lightning:
+            reset_metrics(self._worker.model)
         self._digests = {"attributes": self._worker.attribute_digests()} if leg.scored else {}
         self.take_weights(leg.end)
 
@@ -84,13 +106,36 @@ class TrainingLoop:
         self._replica.weights.finish()
         self.step = step
 
+    @torch.no_grad()
     def validate(self, untrained: Entries) -> bytes:
-        worker = self._worker
-        scores = worker.validate(untrained, self.step, self._plan.workers)
+        """Scores this worker's validation rows, with the state that all workers have merged."""
+        worker, spec = self._worker, self._worker.spec
+        worker.untrained.load(untrained, worker.device)
+        worker.model.eval()
+        seed = worker.seed(0, self.step)
+        scores = Scores(spec.objective, spec.metrics, worker.model)
+        size = min(spec.forward_rows, -(-spec.batch_size // self._plan.workers))
+        for index, batch in enumerate(worker.loader.in_order(False, size, seed + 1)):
+            members = partial(self.shares.validating, size, index)
+            with using(self._context(Phase.VALIDATION, index, scores.logs, members)) as context:
+                scores.add(worker.forward(batch))
+                if context.group:
+                    context.group.end_pass(None, 0.0)
+        packed = scores.packed()
         if self._digests and worker.rank == 0:
             self._digests["tensors"] = worker.tensor_digests()
         start_training(worker.model, worker.spec.in_eval)
-        return scores
+        return packed
+
+    def _context(
+        self, phase: Phase, index: int, logs: Logs, find_workers: Callable[[], list[int]]
+    ) -> Context:
+        refusal, group = self._refusal if phase is Phase.TRAINING else None, None
+        if self._plan.workers > 1 and not refusal:
+            turn = self.step, int(phase is Phase.TRAINING), index
+            group = Group(self._mailbox, self._worker.rank, turn, find_workers)
+        position = Position(self._epoch, self.step, self._length.total_steps)
+        return Context(phase, position, logs, group, refusal, index, self._length.steps_per_epoch)
 
     def state(self) -> dict[str, Any]:
         """Checkpoints store these keys. "buffers" is the untrained state; "tally" the loss sum."""

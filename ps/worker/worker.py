@@ -7,10 +7,10 @@ from ps.data.loader import Loader
 from ps.data.spool import Partition
 from ps.model.digests import digest_attributes, digest_tensors
 from ps.model.modes import start_training
-from ps.model.untrained import Entries, Untrained, read_untrained
+from ps.model.untrained import Untrained, read_untrained
 from ps.spec import TrainSpec
 from ps.step.forward import Forward
-from ps.step.metrics import Scores
+from ps.step.sync_norm import sync_norms
 from ps.tensors.seeding import seed_generators
 
 
@@ -24,15 +24,16 @@ class Worker:
         rank: int,
         device: torch.device,
         scratch: str | None,
+        forks: bool = True,
     ) -> None:
         self.spec = spec
         self.rank = rank
         self.device = device
-        self.span = partition.span
-        self.loader = Loader(spec.feed, partition, device)
+        self.loader = Loader(spec.feed, partition, device, forks)
         self.model = spec.model.to(device)
         spec.objective.to(device)
         self.forward = Forward(self.model, device, spec.precision)
+        self.sync_norms = sync_norms(self.model)
         start_training(self.model, spec.in_eval)
         self.trained = {parameter.name for parameter in spec.layout.parameters}
         self.untrained = Untrained(self.model, spec.objective.function, self.trained, scratch)
@@ -47,19 +48,6 @@ class Worker:
         seed = step_seed(self.spec.seed, epoch, step, self.rank)
         seed_generators(seed, self.device)
         return seed
-
-    @torch.no_grad()
-    def validate(self, untrained: Entries, step: int, workers: int) -> bytes:
-        """Scores its validation rows after `step`, with the state that all workers have merged."""
-        spec = self.spec
-        self.untrained.load(untrained, self.device)
-        self.model.eval()
-        seed = self.seed(0, step)
-        scores = Scores(spec.objective, spec.metrics)
-        size = min(spec.forward_rows, -(-spec.batch_size // workers))
-        for batch in self.loader.in_order(training=False, size=size, seed=seed + 1):
-            scores.add(self.forward(batch))
-        return scores.packed()
 
     def attribute_digests(self) -> dict[str, str]:
         """Digests of the model's plain attributes that have changed."""

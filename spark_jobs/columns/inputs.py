@@ -45,7 +45,7 @@ def label_kind(inputs: Inputs) -> str | None:
     return "whole" if label.dtype == "int64" and not label.source.startswith("array") else "other"
 
 
-def make_feed(inputs: Inputs, collate: Collate | None) -> Feed:
+def make_feed(inputs: Inputs, collate: Collate | None, lightning: bool) -> Feed:
     single = {key: each for key, each in inputs.items() if key != "weight" and not each.joined}
     named = "label" in inputs and inputs["label"].classes is not None
-    return Feed(collate, {key: each.columns[0] for key, each in single.items()}, named)
+    return Feed(collate, {key: each.columns[0] for key, each in single.items()}, named, lightning)

@@ -29,8 +29,10 @@ from spark_jobs.result import load
 from spark_jobs.trainer import Trainer
 
 
-def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
+def train_job(path: Path, tables: Tables, options: Sequence[str], dry_run: bool = False) -> None:
     find_modules(path)
+    if dry_run and "solver" in tables.get("train", {}):
+        raise SettingsError("--dry-run is for a model of your own: a solver runs none of your code")
     run_dir = tables.setdefault("train", {}).setdefault("run_dir", f"runs/{path.stem}")
     with spark_session(f"psmesh {path.name}", options) as spark:
         # Only now is what came with --py-files on the path.
@@ -42,11 +44,13 @@ def train_job(path: Path, tables: Tables, options: Sequence[str]) -> None:
             trainer = make_trainer(tables)
             rows, validation = read_data(spark, tables, trainer._spec.model)
         try:
-            history = trainer.fit(rows, validation).history
+            train = trainer.dry_run if dry_run and isinstance(trainer, Trainer) else trainer.fit
+            history = train(rows, validation).history
         except KeyboardInterrupt as stop:
             raise MeshError(str(stop) or "stopped by SIGINT") from None
     print(format_scores(returned(history)))
-    print(f"the model is in {Folder.at(run_dir) / 'model'}", flush=True)
+    place = f"the model is in {Folder.at(run_dir) / 'model'}"
+    print("this was a dry run, so nothing is written" if dry_run else place, flush=True)
 
 
 def plan_job(path: Path, tables: Tables, bandwidth: str, as_json: bool) -> None:

@@ -34,9 +34,12 @@ _LENGTHS = ("total_steps", "T_max", "total_iters")  # what schedulers call the n
 def make_trainer(tables: Tables) -> Trainer:
     for key in SOLVER_KEYS & tables.get("train", {}).keys():
         raise SettingsError(f"{key} belongs to a solver, and [train] names none")
-    train = read_settings(tables, _TRAIN, needed="loss")
-    if isinstance(train["loss"], str) and ":" in train["loss"]:
-        train["loss"] = import_name(train["loss"])
+    own_class = ":" in str(tables.get("model", {}).get("name"))  # which may have steps of its own
+    train = read_settings(tables, _TRAIN, needed=None if own_class else "loss")
+    if "loss" in train:
+        train["loss"] = _imported(train["loss"])
+    if isinstance(train.get("metrics"), dict):
+        train["metrics"] = {name: _imported(each) for name, each in train["metrics"].items()}
     if "collate" in train:
         train["collate"] = _function("collate", train["collate"])
     if "optimizer" in tables:
@@ -46,7 +49,7 @@ def make_trainer(tables: Tables) -> Trainer:
     return Trainer(model=_model(tables.get("model", {})), **train)
 
 
-def read_settings(tables: Tables, known: Collection[str], needed: str) -> dict[str, Any]:
+def read_settings(tables: Tables, known: Collection[str], needed: str | None) -> dict[str, Any]:
     """Checks [train] against the `known` keys, and returns it with the columns and the mesh."""
     data, train = tables.get("data", {}), dict(tables.get("train", {}))
     _check_keys(tables, "data", _DATA, needed="train")
@@ -60,7 +63,7 @@ def read_settings(tables: Tables, known: Collection[str], needed: str) -> dict[s
     return train | columns | {"mesh": Mesh(**tables.get("mesh", {}))}
 
 
-def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
+def _check_keys(tables: Tables, table: str, known: Any, needed: str | None) -> None:
     homes = dict.fromkeys(_DATA, "data") | dict.fromkeys(_TRAIN, "train")
     homes |= dict.fromkeys(OPTION_NAMES.values(), "data.options")
     homes |= dict.fromkeys(Mesh.__dataclass_fields__, "mesh")
@@ -68,7 +71,7 @@ def _check_keys(tables: Tables, table: str, known: Any, needed: str) -> None:
         if key not in known and homes.get(key, table) != table:
             raise SettingsError(f"{key} belongs under [{homes[key]}], not [{table}]")
     checks.keywords(f"[{table}]", tables.get(table, {}), known)
-    if needed not in tables.get(table, {}):
+    if needed and needed not in tables.get(table, {}):
         raise SettingsError(f"the job file needs `{needed}` under [{table}]")
 
 
@@ -78,6 +81,10 @@ def _split(table: Mapping[str, Any], title: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(name, str):
         raise SettingsError(f"the job file needs `name`, a string, under [{title}]")
     return name, arguments
+
+
+def _imported(value: object) -> Any:
+    return import_name(value) if isinstance(value, str) and ":" in value else value
 
 
 def _function(title: str, path: object) -> Any:

@@ -4,7 +4,7 @@ import os
 import shutil
 import socket
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -36,13 +36,18 @@ def node_task(
     blocks: Iterable[bytes],
 ) -> Iterator[None]:
     """Runs one node in this task. With no `span`, it is a server without a worker."""
-    parts = in_threads(partial(_chunks, decoder), read_blocks(blocks))
-    with releasing_gpu(), restoring_threads(), closing(parts):
+    with releasing_gpu(), restoring_threads():
         seat = take_seat(*member)
         if span is None:  # as on a cluster, where a server asks for none
-            seat = replace(seat, gpu=None)
-        run_node(ticket, seat, span and Assignment(span, chain.from_iterable(parts), dealt))
+            run_node(ticket, replace(seat, gpu=None), None)
+        else:
+            run_node(ticket, seat, read_rows(span, decoder, blocks)._replace(dealt=dealt))
     yield from ()
+
+
+def read_rows(span: Span, decoder: Decoder, blocks: Iterable[bytes]) -> Assignment:
+    parts = in_threads(partial(_chunks, decoder), read_blocks(blocks))
+    return Assignment(span, chain.from_iterable(parts))
 
 
 def take_seat(rank: int, incarnation: int) -> Seat:

@@ -70,6 +70,11 @@ class DealtRows:
         assert self._shuffle
         return spark_internals.join_partitions(self._shuffle.rdd, slices)
 
+    def collect(self) -> list[bytes]:
+        """Brings all blocks to the driver."""
+        with failures.plain_spark_errors():
+            return list(self.blocks(range(SLICES)).collect())
+
     def load(self, sources: Sequence[Source], show: Callable[[int, int], None]) -> None:
         """Deals the rows, unless an earlier fit has. `show` gets the rows and bytes so far."""
         self._sources = sources

@@ -45,6 +45,10 @@ class Source:
         self._fields = {field.name: field for part in self.parts for field in part.fields}
         self._needed = select_named(frame, list(self._fields))
 
+    def converted(self, inputs: Inputs) -> "Source":
+        """The same rows, for other inputs."""
+        return Source(self.frame, inputs, self._held, self._seed)
+
     def identify(self) -> Identity | None:
         """None if the rows might be others when they are read again."""
         if not (found := spark_internals.repeatable_plan(self._needed)):

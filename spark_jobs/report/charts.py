@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ps.state.progress import Record
+from ps.state.progress import RECORD_KEYS, Record
 from spark_jobs.report.records import number, numbers
 
 Point = tuple[float, float]
@@ -14,6 +14,8 @@ Series = dict[str, list[Point]]
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 384, 10, 180  # of the plot, in a picture of 400 by 216
 _MOST_CURVES = 8  # the page has as many colours
+_MOST_POINTS = 400
+_OF_STEPS = {"loss": "Loss of a step", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,27 @@ class Axis:
 class Charts:
     """A run's charts. Each record is plotted at the total of the steps up to it."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, records: Sequence[Record], points: Sequence[Record] = ()) -> None:
+        """`points` are those within the records. A long run shows some of them."""
+        self._points = [
+            (point["step"], point) for point in points[:: -(-len(points) // _MOST_POINTS) or 1]
+        ]
         steps = itertools.accumulate(number(record.get("steps")) or 0 for record in records)
         self._records = list(zip(steps, records, strict=True))
-        self._x = Axis(0, self._records[-1][0], LEFT, RIGHT, finest=1)
+        self._x = Axis(
+            0, max(step for step, _ in self._records + self._points), LEFT, RIGHT, finest=1
+        )
 
     def scores(self) -> Iterator[Chart]:
         yield from self._chart("Loss", self._series("loss", "val_loss"))
-        for key in dict.fromkeys(key for _, record in self._records for key in record):
-            if key.startswith("val_") and key != "val_loss":
-                yield from self._chart(key, self._series(key))
+        for key, title in _OF_STEPS.items():
+            yield from self._chart(title, self._series(key, of=self._points))
+        keys = dict.fromkeys(key for _, record in self._records for key in record)
+        for key in (key for key in keys if key not in RECORD_KEYS and f"val_{key}" not in keys):
+            pair = [key.removeprefix("val_")] * (
+                key.removeprefix("val_") in keys.keys() - RECORD_KEYS
+            )
+            yield from self._chart(key, self._series(*dict.fromkeys([*pair, key])))
 
     def speeds(self) -> Iterator[Chart]:
         yield from self._chart("Rows a second", self._ratios("seconds", rows="rows"), 0)
@@ -77,9 +90,9 @@ class Charts:
         for title, key in (("Staleness", "staleness"), ("Gradient age", "gradient_age")):
             yield from self._chart(title, self._series(f"{key}_mean", f"{key}_max"), 0)
 
-    def _series(self, *keys: str) -> Series:
+    def _series(self, *keys: str, of: Sequence[tuple[float, Record]] | None = None) -> Series:
         series: Series = defaultdict(list)
-        for key, (step, record) in itertools.product(keys, self._records):
+        for key, (step, record) in itertools.product(keys, self._records if of is None else of):
             for name, value in numbers(key, record.get(key)):
                 series[name].append((step, value))
         return series

@@ -10,6 +10,7 @@ import jinja2
 from rich.filesize import decimal
 
 from ps import MeshError
+from ps.state.history import read_points
 from ps.state.journal import Entries, Node
 from ps.state.progress import Record, returned
 from ps.state.storage import Folder
@@ -47,7 +48,10 @@ def render_report(folder: Folder) -> bytes:
     )
     environment.filters |= {"figure": _figure, "duration": _duration, "size": decimal}
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    curves, workers = charts.Charts(records), _worker_bars(records, entries.nodes)
+    curves, workers = (
+        charts.Charts(records, read_points(folder)),
+        _worker_bars(records, entries.nodes),
+    )
     page = template.render(
         name=folder.label.rpartition("/")[2],
         folder=folder.label,

@@ -24,7 +24,7 @@ from ps.tables.remote import check_ids
 from ps.tensors.files import map_safetensors, stream_safetensors
 from spark_jobs.launch.slots import has_executors
 from spark_jobs.launch.task import claim_resources
-from spark_jobs.scoring.saved import TrainedModel
+from spark_jobs.scoring.description import TrainedModel
 from spark_jobs.spark_internals import temp_dir
 
 

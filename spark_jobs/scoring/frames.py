@@ -17,7 +17,6 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from ps import DataError, SettingsError
 from ps.data.columns import Ragged
-from ps.data.feed import Feed
 from ps.errors import revive
 from ps.model.copies import skeleton
 from ps.state.packing import unpack
@@ -30,8 +29,8 @@ from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.launch.python import RecordBatches, map_batches, map_rows
 from spark_jobs.scoring.broadcast import ModelBroadcast
+from spark_jobs.scoring.description import TrainedModel
 from spark_jobs.scoring.predictions import ModelOutput, predictions, row_outputs, widened
-from spark_jobs.scoring.saved import TrainedModel
 from spark_jobs.scoring.tasks import ANSWER, Scorer, answer
 
 _SCORES = "psmesh_scores"
@@ -77,7 +76,7 @@ def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
     finally:
         with suppress(Py4JError):  # then the JVM is gone
             scorer.broadcast.pickled.destroy()
-    scores = Scores(trained.objective, trained.metrics).merge(parts)
+    scores = Scores(trained.objective, trained.metrics, trained.model).merge(parts)
     if not scores:
         raise DataError("there are no valid rows to evaluate")
     return scores
@@ -122,7 +121,9 @@ def _sample_output(trained: TrainedModel, frame: DataFrame, scorer: Scorer) -> M
         zeros = {key: _zeros(each) for key, each in scorer.inputs.items()}
         model = skeleton(trained.model).eval()
         with torch.no_grad():
-            outcome = Forward(model, next(model.parameters()).device)(Feed()(zeros, training=False))
+            outcome = Forward(model, next(model.parameters()).device)(
+                trained.feed(scorer.inputs)(zeros, training=False)
+            )
         return row_outputs(outcome.output, outcome.rows, trained.usage.meaning)
     rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
     if not (found := _ask("prediction", scorer.sample, rows)):

@@ -11,16 +11,17 @@ from ps.data.columns import Columns, Ragged, count_rows
 from ps.errors import describe
 from ps.node.device import releasing_gpu
 from ps.state.packing import pack
+from ps.step.context import Context, Phase, using
 from ps.step.forward import Forward, Outcome
 from ps.step.meaning import Meaning
 from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.columns.inputs import Inputs, make_feed
+from spark_jobs.columns.inputs import Inputs
 from spark_jobs.launch.python import RecordBatches
 from spark_jobs.launch.task import restoring_threads
 from spark_jobs.scoring.broadcast import ModelBroadcast
+from spark_jobs.scoring.description import TrainedModel
 from spark_jobs.scoring.predictions import conform, predictions, row_outputs
-from spark_jobs.scoring.saved import TrainedModel
 
 ANSWER = "answer binary, kind string, text string"
 _OUTPUT_BYTES = 16 << 20  # of the predictions that are made at once
@@ -53,9 +54,10 @@ class Scorer:
     def evaluate(self, batches: RecordBatches) -> bytes:
         with self.broadcast.open() as (trained, forward):
             assert trained.objective
-            scores = Scores(trained.objective, trained.metrics)
-            for outcome in self._outcomes(trained, forward, batches):
-                scores.add(outcome)
+            scores = Scores(trained.objective, trained.metrics, forward.model)
+            with torch.no_grad(), using(Context(Phase.VALIDATION, logs=scores.logs)):
+                for outcome in self._outcomes(trained, forward, batches):
+                    scores.add(outcome)
             return scores.packed()
 
     def sample(self, batches: RecordBatches) -> bytes:
@@ -73,7 +75,7 @@ class Scorer:
     @torch.no_grad()
     def _run(self, trained: TrainedModel, forward: Forward, columns: Columns) -> Iterator[Outcome]:
         """Runs the model on copies: Arrow's memory is read-only, and a model may write."""
-        feed, size = make_feed(self.inputs, trained.collate), trained.usage.forward_rows
+        feed, size = trained.feed(self.inputs), trained.usage.forward_rows
         for start in range(0, count_rows(columns), size):
             rows = {key: column[start : start + size] for key, column in columns.items()}
             copies = {key: c if isinstance(c, Ragged) else np.array(c) for key, c in rows.items()}

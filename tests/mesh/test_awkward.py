@@ -46,7 +46,8 @@ def test_equal_or_told(seed, caplog):
         assert any(name in str(error) for name in inexact), error
         return
     named = [name for name, _ in parts if name in caplog.text]
-    assert inexact or not named, "an exact result needs no notice"
+    rounded = {"the_merging"}  # by adding a weight and taking it out again
+    assert inexact or not set(named) - rounded, "an exact result needs no notice"
     expected = plain(model, ROWS, workers, loss=lambda out, b: whole(out, b["label"]), **job)
     try:
         torch.testing.assert_close(

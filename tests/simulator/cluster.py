@@ -210,6 +210,9 @@ class Cluster:
     def show(self, step, total):
         pass
 
+    def plot(self, points, latest):
+        pass
+
     def notice(self, text):
         self.fired["from a snapshot"] += "from the snapshot" in text
         self.log.append(f"{self.clock.now:8.3f}  {text}")

@@ -12,6 +12,8 @@ from pyspark.ml.feature import VectorAssembler
 
 import ps
 from ps import Mesh
+from ps.state.checkpoint import Checkpoint
+from ps.state.storage import Folder
 from ps_models import CNN
 from spark_jobs import TorchClassifier, Trainer, load
 from spark_jobs.job.solvers import SolverJob
@@ -37,6 +39,14 @@ def stored_job(**settings):
     )
 
 
+def assert_goes_on(resumed, stored, steps, rate):
+    """Batches differ between releases, but Adam moves no weight by much more than its rate."""
+    before = load(stored / "model")
+    assert resumed.history[0] == before.history[0]
+    pairs = zip(resumed.model.parameters(), before.model.parameters(), strict=True)
+    assert 0 < max((new - old).abs().max() for new, old in pairs) < 1.2 * steps * rate
+
+
 def test_the_saved_model(spark):
     weights = safetensors.torch.load_file(STORED / "model/model.safetensors")
     for result in (load(STORED / "model"), load(STORED / "model", CNN(**ARGUMENTS))):
@@ -51,7 +61,10 @@ def test_the_checkpoint_resumes(spark, tmp_path):
     heard, rows = [], frame(spark, ROWS)
     resumed = stored_job(epochs=2, run_dir=tmp_path / "run", callbacks=[heard.append]).fit(rows)
     assert [record["epoch"] for record in heard] == [2]
-    assert_close(resumed.model, stored_job(epochs=2).fit(rows).model, tolerance=1e-4)
+    assert_goes_on(resumed, STORED, steps=4, rate=0.01)
+    assert resumed.model.layers[1].num_batches_tracked == 8
+    slots = Checkpoint.open(Folder.at(max((tmp_path / "run/checkpoints").iterdir()))).state().slots
+    assert {int(slot["step"]) for (slot,) in slots.values()} == {8}
 
 
 def table_job(**settings):
@@ -82,7 +95,7 @@ def test_a_checkpoint_and_a_model_with_tables(spark, tmp_path):
         rows, rows
     )
     assert [record["epoch"] for record in heard] == [2]
-    assert_close(resumed.model, table_job(epochs=2).fit(rows).model)
+    assert_goes_on(resumed, stored, steps=4, rate=1e-3)
 
 
 MORE = STORED.with_name("format-1-more")
@@ -155,9 +168,10 @@ def test_a_solvers_model_and_checkpoint(spark, tmp_path):
     assert_close(resumed.model, solver_job(tmp_path / "new", 20).fit(rows, None).model, 1e-9)
 
 
-def test_a_checkpoint_from_inside_an_epoch(spark, tmp_path):
+def test_a_checkpoint_from_inside_an_epoch(spark, tmp_path, caplog):
     shutil.copytree(MORE / "inside", tmp_path / "run")
     heard, rows = [], frame(spark, ROWS)
     resumed = local_job(run_dir=tmp_path / "run", callbacks=[heard.append]).fit(rows)
     assert [(record["step"], record["steps"]) for record in heard] == [(4, 1)]
-    assert_close(resumed.model, local_job(validate_every=3).fit(rows).model, tolerance=2e-3)
+    assert "an earlier release of psmesh began epoch 1, with other batches" in caplog.text
+    assert resumed.model.layers[1].num_batches_tracked == 4

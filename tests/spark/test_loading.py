@@ -56,7 +56,7 @@ def slices_of(rows, **named):
     dealt = dealing.DealtRows(rows.sparkSession, Mesh())
     dealt.load(open_sources(rows, None, inputs, 0), lambda *_: None)
     decoder, found = make_decoder(inputs, dealt.summary, skip_invalid=True), Counter()
-    for number, batch in blocks.read_blocks(dealt.blocks(range(blocks.SLICES)).collect()):
+    for number, batch in blocks.read_blocks(dealt.collect()):
         for _, valid, columns in decoder([batch]):
             found[number] += int((~valid).sum())
             lists = ([row.tobytes() for row in column] for column in columns.values())
@@ -161,14 +161,10 @@ def test_what_may_change_is_never_reused(spark, tmp_path, routes):
 
 
 def test_only_the_latest_rows_stay_in_sparks_files(spark):
-    folders = spark._jvm.org.apache.spark.util.Utils.getOrCreateLocalRootDirs(
-        spark._jsc.sc().conf()
-    )
+    folder = Path(spark.conf.get("spark.local.dir"))
 
     def files():
-        return {
-            path for folder in folders for path in Path(folder).glob("blockmgr-*/*/shuffle_*.data")
-        }
+        return set(folder.glob("blockmgr-*/*/shuffle_*.data"))
 
     before = files()
     for count in (5, 6, 7):

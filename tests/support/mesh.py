@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ps import Mesh
-from ps.coordinator.processes import ProcessLauncher, assign_rows, even_spans
+from ps.coordinator.processes import PRELOADED, ProcessLauncher, assign_rows, even_spans
 from ps.coordinator.world import Pace
 from ps.data.batches import EpochOrder, count_windows
 from ps.data.columns import take_rows
@@ -19,6 +19,7 @@ from ps.state.run import open_run
 from ps.step.losses import Objective
 from ps.step.metrics import name_metrics
 
+PRELOADED.append("tests.support.warm")
 # Short legs with a snapshot after each, and a checkpoint at every epoch's end.
 EAGER = Pace(leg=0.02, snapshot_gap=0, checkpoint_gap=1e9, credit=1e9)
 
@@ -73,6 +74,9 @@ class Listener:
     def progress(self, step, total):
         pass
 
+    def measured(self, latest):
+        pass
+
     def record(self, record):
         self.records.append(record)
         if self.on_record:
@@ -90,6 +94,7 @@ def train(
     mesh=None,
     launcher=None,
     on_record=None,
+    callbacks=(),
     run_dir=None,
     resume="auto",
     pace=Pace(),  # noqa: B008
@@ -109,7 +114,16 @@ def train(
     validates = rows.validation is not None
     with open_run(run_dir, spec.identity(), spec.mesh.heartbeat_timeout) as run:
         listener = Listener(on_record)
-        return fit(spec, launcher, run, listener, validates=validates, resume=resume, pace=pace)
+        return fit(
+            spec,
+            launcher,
+            run,
+            listener,
+            validates=validates,
+            resume=resume,
+            pace=pace,
+            callbacks=callbacks,
+        )
 
 
 def shares(rows, workers, batch_size, epoch, seed=0):

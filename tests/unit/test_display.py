@@ -1,21 +1,21 @@
 import io
 import sys
 
-from spark_jobs.display import Display
+from spark_jobs.display import open_display
 
 RECORD = {"epoch": 1, "rows": 1200, "skipped": 0, "loss": 0.5, "val_auc": 0.9, "seconds": 2.0}
 LINE = "epoch 1/3  loss 0.5000  val_auc 0.9000  (1,200 rows, 2.0 s)"
 
 
 def shown(monkeypatch, terminal):
-    screen, heard = io.StringIO(), []
+    screen = io.StringIO()
     monkeypatch.setattr(screen, "isatty", lambda: terminal)
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
-    with Display(3, [heard.append]) as display:
-        display.progress(5, 15)
+    with open_display(3, False) as display:
+        display.progress(0, 15)
+        display.measured({"step": 5, "loss": 0.25, "rows_per_second": 1234.5})
         display.record(RECORD)
-    assert heard == [RECORD]
     return screen.getvalue()
 
 
@@ -30,12 +30,12 @@ def test_what_a_callback_prints_is_not_markup(monkeypatch):
     monkeypatch.setattr(sys, "stdout", screen)
     monkeypatch.setenv("TERM", "xterm")
     text = "to [/data] [bold] :smile: "
-    with Display(3, [lambda record: print(text, end="", flush=True)]) as display:
-        display.record(RECORD)
+    with open_display(3, False):
+        print(text, end="", flush=True)
     assert text in screen.getvalue()
 
 
 def test_a_bar_on_a_terminal(monkeypatch):
     screen = shown(monkeypatch, terminal=True)
     assert LINE in screen
-    assert "5/15" in screen
+    assert "step 5 of 15  loss 0.2500  1,234 rows/s  0:00:00 left" in screen

@@ -25,7 +25,7 @@ def epoch(sizes, windows, shares, batch_size, number=1):
             window = np.array([row for run in own.runs for row in range(*run)], int)
             taken.append((window[own.rows] + sum(sizes[: span.slices.start])).tolist())
             if len(taken) == len(shares):
-                assert sum(map(len, taken)) == own.batch_rows
+                assert sum(map(len, taken)) == order.count(own, range(sum(sizes)))
     return steps
 
 

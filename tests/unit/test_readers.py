@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_never_loads_as_another(tmp_path_factory, name, edi
         found = Checkpoint.open(Folder.at(folder))
         assert found.manifest == whole.manifest
         torch.testing.assert_close(found.fixed(), whole.fixed(), atol=0, rtol=0)
-        torch.testing.assert_close(found.state().weights, whole.state().weights, atol=0, rtol=0)
+        assert pack(found.state().weights) == pack(whole.state().weights)
 
 
 @given(edits)

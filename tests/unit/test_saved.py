@@ -18,6 +18,7 @@ from ps.step.meaning import Count, Meaning
 from spark_jobs import load
 from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder
+from spark_jobs.scoring.description import TrainedModel, Usage
 from tests.support.mesh import assert_same_bits
 from tests.support.spark import ROOT
 
@@ -50,8 +51,8 @@ def compiled():
 
 
 def save(model, path, builder=None):
-    usage = saved.Usage({}, 8, False, "cpu", 0, meaning=MEANING)
-    trained = saved.TrainedModel(model, usage, Objective("model"), {}, Builder.of(builder), HISTORY)
+    usage = Usage({}, 8, False, "cpu", 0, meaning=MEANING)
+    trained = TrainedModel(model, usage, Objective("model"), {}, Builder.of(builder), HISTORY)
     saved.save(trained, Folder.at(path))
 
 

@@ -1,0 +1,68 @@
+"""Puts a checkpoint's state into a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ps.data.feed import map_tensors
+from ps.model import notices
+from ps.model.untrained import write_untrained
+from ps.spec import TrainSpec
+from ps.state.checkpoint import Checkpoint
+from ps.state.parts import State
+from ps.tables.layers import put_tables
+from ps.tensors.convert import dtype_of
+from ps.tensors.files import Chain, copied, spill
+
+
+def put_weights(model: nn.Module, state: State) -> None:
+    """All but the tables. Parameters get memory of their own, in the layout that they had."""
+    for name, weights in state.weights.items():
+        parameter, values = model.get_parameter(name), copied(weights)
+        if not parameter.is_contiguous():
+            values = torch.empty_like(parameter.data).copy_(values)
+        parameter.data = values
+    changed = map_tensors(torch.clone, state.workers[0]["buffers"])
+    write_untrained(model, changed, torch.device("cpu"))
+    model.eval()
+
+
+def put_stored_tables(model: nn.Module, checkpoint: Checkpoint, directory: str | None) -> None:
+    """A large table goes into a file with no name, in `directory`."""
+    tables: dict[str, Tensor] = {}
+    for index, table in enumerate(checkpoint.manifest.plan.layout.tables):
+        rows = (block.values[:, 0] for block in checkpoint.blocks(index))
+        if table.large:
+            shape = table.rows, table.width
+            tables[table.name] = spill(rows, shape, dtype_of(table.dtype), directory)
+        else:
+            tables[table.name] = torch.cat([each.contiguous() for each in rows])
+    put_tables(model, tables)
+
+
+def assemble(spec: TrainSpec, state: State) -> list[str]:
+    """Gives `spec.model` the result, but for tables. Returns how it differs from the workers'."""
+    put_weights(spec.model, state)
+    differences = list(_compare(spec.model, state))
+    if spec.has_eval_weights:
+        optimizers = spec.make_optimizers(spec.model)
+        optimizers.put_groups(state.groups)
+        for name, slots in state.slots.items():
+            whole = [{key: _own(value) for key, value in slot.items()} for slot in slots]
+            optimizers.put_slots(name, spec.model.get_parameter(name), whole)
+        for optimizer in optimizers.with_modes():
+            optimizer.eval()
+    return differences
+
+
+def _compare(model: nn.Module, state: State) -> Iterator[str]:
+    digests = [worker.get("digests", {}) for worker in state.workers]
+    changed = {name: d for each in digests[::-1] for name, d in each.get("attributes", {}).items()}
+    yield from notices.of_attributes(model, changed)
+    yield from notices.of_tensors(model, digests[0].get("tensors", {}))
+
+
+def _own(value: Any) -> Any:
+    return copied(value) if isinstance(value, Tensor | Chain) else value

@@ -1,0 +1,131 @@
+"""Calls the user's callbacks, and stores what they must remember if the run is resumed."""
+
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from ps.errors import SettingsError, StorageError
+from ps.state.checkpoint import checksum
+from ps.state.packing import pack, unpack
+from ps.state.progress import Progress, Record
+from ps.state.run import CALLBACKS, Run
+
+log = logging.getLogger("psmesh")
+
+
+class RunHandle:
+    """The second argument of a callback that requires two. It serves only during that call."""
+
+    def __init__(self, read_model: Callable[[], nn.Module]) -> None:
+        self._read_model: Callable[[], nn.Module] | None = read_model
+        self._stopped = False
+
+    def model(self) -> nn.Module:
+        """The weights at this record, as a plain module of your own."""
+        return self._check()()
+
+    def stop(self) -> None:
+        """Ends the run at this record."""
+        self._check()
+        self._stopped = True
+
+    def _check(self) -> Callable[[], nn.Module]:
+        if self._read_model is None:
+            raise SettingsError("a callback's `run` serves only while the callback is being called")
+        return self._read_model
+
+
+def takes_run(callback: Callable[..., object]) -> bool:
+    with suppress(ValueError):  # a builtin with no signature
+        parameters = inspect.signature(callback).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        if len(required) > 2:
+            raise SettingsError(f"a callback takes (record) or (record, run), unlike {callback!r}")
+        return len(required) == 2
+    return False
+
+
+class Callbacks:
+    """States are stored after each record, with its number. So one that has state hears each record
+    of a run once, whichever checkpoint a later fit resumes."""
+
+    def __init__(
+        self,
+        functions: Sequence[Any],
+        run: Run,
+        limits: object,
+        read_model: Callable[[], nn.Module],
+    ) -> None:
+        """A run that a callback has stopped goes on only under other `limits`."""
+        self._functions = functions
+        self._run = run
+        self._limits = repr(limits)
+        self._read_model = read_model
+        self._keepers = [each for each in functions if hasattr(each, "state_dict")]
+        if lacking := [each for each in self._keepers if not hasattr(each, "load_state_dict")]:
+            raise SettingsError(f"{type(lacking[0]).__name__} needs a load_state_dict too")
+        pack(self._states())  # to refuse now what cannot be stored
+        self.show_weights = any(map(takes_run, functions))
+        self._heard = self._stopped_at = 0  # records
+        self._stored: dict[str, Any] = {}
+
+    def is_stopped(self, progress: Progress) -> bool:
+        return 0 < self._stopped_at <= len(progress.history)
+
+    def read(self) -> None:
+        """Reads what an earlier fit of this run stored."""
+        if (data := self._run.folder.read(CALLBACKS)) is None:
+            return
+        try:
+            digest, self._stored = unpack(data)
+            if digest != checksum(pack(self._stored)):
+                raise StorageError("it fails its checksum")
+        except (StorageError, TypeError, ValueError) as error:
+            self._stored = {}
+            log.warning("%s is damaged, so callbacks start afresh: %s", CALLBACKS, error)
+        if self._stored.get("limits") == self._limits:
+            self._stopped_at = self._stored["stopped_at"]
+
+    def resume(self, history: Sequence[Record]) -> None:
+        """Gives callbacks their state, and any record that they had yet to hear."""
+        states, self._heard = self._stored.get("states", []), len(history)
+        if [name for name, _ in states] != [name for name, _ in self._states()]:
+            if self._keepers:
+                log.warning("the run holds no state for these callbacks, so they start afresh")
+            return
+        for keeper, (_, state) in zip(self._keepers, states, strict=True):
+            keeper.load_state_dict(state)
+        self._heard = self._stored["heard"] if states else self._heard
+        for count in range(self._heard, len(history)):
+            self._call(self._keepers, history[: count + 1])
+
+    def hear(self, history: Sequence[Record]) -> None:
+        is_new = len(history) > self._heard
+        self._call([f for f in self._functions if is_new or not hasattr(f, "state_dict")], history)
+
+    def plot(self, points: Sequence[Record]) -> None:
+        for each in self._functions:
+            if hasattr(each, "log_steps"):
+                each.log_steps(points)
+
+    def _call(self, functions: Sequence[Any], history: Sequence[Record]) -> None:
+        handle, record = RunHandle(self._read_model), dict(history[-1])
+        try:
+            for function in functions:
+                function(record, handle) if takes_run(function) else function(record)
+        finally:
+            handle._read_model = None
+        self._heard = max(self._heard, len(history))
+        self._stopped_at = len(history) if handle._stopped else self._stopped_at
+        if self._keepers or self._stopped_at:
+            stored = {"heard": self._heard, "stopped_at": self._stopped_at}
+            stored |= {"limits": self._limits, "states": self._states()}  # type: ignore[dict-item]
+            data = pack((checksum(pack(stored)), stored))
+            self._run.folder.write(CALLBACKS, data, durable=not self._run.temporary)
+
+    def _states(self) -> list[tuple[str, Any]]:
+        return [(type(each).__name__, each.state_dict()) for each in self._keepers]

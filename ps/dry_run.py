@@ -1,0 +1,104 @@
+"""A few steps of a fit on the calling thread, with no socket, process or checkpoint."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+
+from ps import messages as m
+from ps.assemble import assemble
+from ps.coordinator.roster import check_rows
+from ps.data.batches import count_windows, steps_per_epoch
+from ps.data.spool import Assignment, spool_partition
+from ps.fit import Fitted
+from ps.mesh import Mesh, topology_of
+from ps.node.device import choose_device, gpu_in_turn
+from ps.node.training import NodeContext, Training
+from ps.plan.placement import make_plan
+from ps.spec import TrainSpec
+from ps.state.packing import pack, unpack
+from ps.state.parts import State
+from ps.state.progress import Record, add_logged, means, points_of
+from ps.step.metrics import Scores
+from ps.tables.blocks import deal, first_blocks
+from ps.tables.layers import put_tables
+from ps.tables.store import RowStore
+from ps.tensors.seeding import seeded
+from ps.tensors.side_stream import open_side_stream
+from ps.worker.worker import Worker
+
+
+class _Alone:
+    """Stands for a node's monitor and its links. A lone node never waits, and sends nothing."""
+
+    def wait_in_generation(self, ready: Callable[[], object]) -> None:
+        assert ready()
+
+    def wake(self) -> None:
+        pass
+
+    def backlog(self, rank: int | None = None) -> int:
+        return 0
+
+
+def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
+    """Runs the code of a worker and a server, so an error is raised as it is."""
+    result, spec = spec.copy(), spec.fed(spec.feed)
+    spec.model, spec.objective = copy.deepcopy((spec.model, spec.objective))
+    device = choose_device(spec.device, gpu_in_turn(0), 0)
+    plan = make_plan(spec.layout, topology_of(Mesh()), [""], device.type == "cuda")
+    alone: Any = _Alone()
+    with ExitStack() as stack:
+        stack.enter_context(seeded(spec.seed, device))
+        partition = stack.enter_context(closing(spool_partition(rows)))
+        check_rows(counts := list(partition.counts.values()), validates=False)
+        sizes, held = tuple(c.rows for c in counts), tuple(c.validation_rows for c in counts)
+        assign = m.Assign(1, plan, sizes, held, (rows.span,), count_windows(sum(sizes), 0), "")
+        part = unpack(pack(State.initial(spec.model, spec.layout).part(plan, 0)))
+        worker = stack.enter_context(closing(Worker(spec, partition, 0, device, None, forks=False)))
+        node, store = (
+            NodeContext(0, spec, device, worker, alone, open_side_stream(device)),
+            RowStore(plan, 0),
+        )
+        order = m.Restore((), 0, steps, (), None, ())
+        training = stack.enter_context(closing(Training(node, assign, order, part, store, alone)))
+        for block in deal(first_blocks(spec.layout, spec.first_rows), plan):
+            store.fill(*block[0])
+        store.open(None)
+        record, untrained = _train(training, steps, steps_per_epoch(sum(sizes), spec.batch_size))
+        scores = Scores(spec.objective, spec.metrics, spec.model)
+        validated = scores.merge([training.validate(untrained)])
+        record |= {f"val_{name}": value for name, value in validated.items()}
+        record["skipped"] = sum(each.skipped for each in counts)
+        assemble(result, State.join([unpack(training.state(steps))], plan))
+    tables = enumerate(spec.layout.tables)
+    put_tables(result.model, {t.name: store.weights(i, np.arange(t.rows)) for i, t in tables})
+    return Fitted(result.model, [record], {k: v for c in counts for k, v in c.shapes.items()})
+
+
+def _train(training: Training, steps: int, per_epoch: int) -> tuple[Record, m.Payload]:
+    """Returns the record, and the untrained state that has changed."""
+    began, answers = time.monotonic(), []
+    training.publish_all()
+    training.start(0)
+    for epoch, base in enumerate(range(0, steps, per_epoch), 1):
+        last = base + per_epoch >= steps
+        leg = m.Train(epoch, base, 0, min(per_epoch, steps - base), not base, last, last)
+        training.train(leg)
+        answer, untrained = training.summarise(leg)
+        answers.append(answer)
+    total, logged = answer.loss_sum, functools.reduce(add_logged, (a.logged for a in answers))
+    return {
+        **points_of([answer])[-1],
+        "epoch": epoch,
+        "steps": steps,
+        "rows": total.rows,
+        "loss": total.loss / total.weight if total.weight else 0.0,
+        "workers": 1,
+        "seconds": time.monotonic() - began,
+        **means(logged),
+    }, untrained

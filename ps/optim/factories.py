@@ -1,0 +1,89 @@
+"""Builds the user's optimizers and schedulers, and checks them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn, optim
+
+from ps.errors import MeshError, SettingsError
+from ps.tables.remote import Remote
+
+
+class Length(NamedTuple):
+    total_steps: int
+    steps_per_epoch: int
+
+
+class Configuration(NamedTuple):
+    optimizers: list[Any]
+    schedulers: list[Any]  # a plateau scheduler steps after each epoch, and any other each step
+    monitor: str | None = None  # the logged value that plateau schedulers watch
+
+
+Configure = Callable[[nn.Module, Length], Configuration]
+
+
+def call_factories(
+    optimizer: Callable[[nn.Module], Any],
+    scheduler: Callable[[Any, int], Any] | None,
+    model: nn.Module,
+    length: Length,
+) -> Configuration:
+    made = _call("optimizer", "lambda m: torch.optim.AdamW(m.parameters())", optimizer, model)
+    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    check_optimizers(optimizers, model)
+    example = "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)"
+    schedulers = [
+        _call("scheduler", example, scheduler, each, length.total_steps)
+        for each in (optimizers if scheduler is not None else [])
+    ]
+    if not all(hasattr(each, "step") for each in schedulers):
+        raise SettingsError(f"scheduler must return a scheduler, as in `{example}`")
+    for each, own in zip(schedulers, optimizers, strict=False):
+        if getattr(each, "optimizer", own) is not own:
+            raise SettingsError(f"build the scheduler on the function's argument: `{example}`")
+    return Configuration(optimizers, schedulers)
+
+
+def is_dense(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0 and not isinstance(parameter, Remote)
+
+
+def _call(setting: str, example: str, function: Any, *arguments: Any) -> Any:
+    if not callable(function) or isinstance(function, type):
+        raise SettingsError(f"{setting} must be a function, such as `{example}`")
+    try:
+        return function(*arguments)
+    except MeshError:
+        raise
+    except Exception as error:
+        raise SettingsError(f"{setting} could not be built: {error!r}") from error
+
+
+def check_optimizers(optimizers: list[Any], model: nn.Module) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for each in optimizers:
+        _check(each, names)
+
+
+def _check(optimizer: object, names: Mapping[nn.Parameter, str]) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise SettingsError(
+            f"optimizer must return a torch optimizer or a list of them, not {optimizer!r}"
+        )
+    kind = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise SettingsError(f"{kind} needs a closure to recompute the loss, which a server cannot")
+    members = [p for group in optimizer.param_groups for p in group["params"]]
+    if any(p not in names for p in members):
+        raise SettingsError(
+            f"{kind} holds tensors that are not parameters of the model it was given: build it "
+            "from the function's argument, as in `lambda m: torch.optim.AdamW(m.parameters())`"
+        )
+    if isinstance(optimizer, optim.SparseAdam) and (dense := list(filter(is_dense, members))):
+        raise SettingsError(
+            f"SparseAdam takes only tables with sparse=True, and {names[dense[0]]} is none: "
+            "return a list, with another optimizer for the rest"
+        )

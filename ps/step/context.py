@@ -1,0 +1,119 @@
+"""What the user's code can ask of the pass that runs it: `log`, `all_gather` and `position`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ps.errors import SettingsError
+from ps.messages import Logged
+from ps.state.progress import RECORD_KEYS
+from ps.step.group import Group
+from ps.torch_internals import outside_compiled_code
+
+
+class Position(NamedTuple):
+    epoch: int  # from 1
+    step: int  # the steps of the run that are done
+    total_steps: int
+
+
+class Phase(Enum):
+    TRAINING = 1
+    VALIDATION = 2  # and `evaluate`
+    TRIAL = 3  # the driver's, on a few rows
+    OUTSIDE = 4  # `predict`, and plain PyTorch
+
+
+class Logs:
+    """Sums of logged values. They stay on their device until they are taken."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Any, float]] = {}
+        self.metrics: dict[str, str] = {}  # by name: the path of a torchmetrics layer in the model
+
+    def add(self, name: str, value: Tensor | float, weight: float) -> None:
+        mean = value.detach().double().mean() if isinstance(value, Tensor) else float(value)
+        total, before = self._sums.get(name, (0.0, 0.0))
+        self._sums[name] = total + mean * weight, before + weight
+
+    def take(self) -> Logged:
+        sums, self._sums = self._sums, {}
+        return {name: (float(total), weight) for name, (total, weight) in sums.items()}
+
+
+@dataclass
+class Context:
+    phase: Phase = Phase.OUTSIDE
+    position: Position = Position(1, 0, 1)  # noqa: RUF009
+    logs: Logs = field(default_factory=Logs)
+    group: Group | None = None  # None in a mesh of one
+    refusal: str | None = None  # why `all_gather` cannot work here
+    batch_index: int = 0  # within the epoch, or the validation
+    steps_per_epoch: int = 1
+    rows: int = 1  # of the forward pass under way
+    has_gathered: bool = False
+
+
+_OF_THREAD = threading.local()
+_of_process: list[Context] = []  # on a GPU, autograd's threads run what is checkpointed again
+
+
+def current() -> Context:
+    return getattr(_OF_THREAD, "context", None) or next(iter(_of_process), None) or Context()
+
+
+@contextmanager
+def using(context: Context) -> Iterator[Context]:
+    before, _OF_THREAD.context = getattr(_OF_THREAD, "context", None), context
+    if context.group:
+        _of_process.append(context)
+    try:
+        yield context
+    finally:
+        _OF_THREAD.context = before
+        if context.group:
+            _of_process.clear()
+
+
+@outside_compiled_code
+def log(name: str, value: Tensor | float) -> None:
+    """Adds `name` to the record, or `val_name` in validation: the mean over rows and workers."""
+    if name in RECORD_KEYS:
+        raise SettingsError(f"ps.log cannot take the name {name!r}, which every record has")
+    log_value(name, value, None)
+
+
+def log_value(name: str, value: object, weight: float | None) -> None:
+    if not isinstance(name, str) or not name:
+        raise SettingsError(f"a logged value's name must be a string, not {name!r}")
+    if not isinstance(value, Tensor | Real):
+        raise SettingsError(
+            f"{name} is logged as a {type(value).__name__}: log a number or a tensor"
+        )
+    context = current()
+    number = value if isinstance(value, Tensor) else float(value)
+    context.logs.add(name, number, context.rows if weight is None else weight)
+
+
+@outside_compiled_code
+def all_gather(tensor: Tensor) -> Tensor:
+    """Every worker's `tensor`, joined along the first dimension. Gradients flow back."""
+    if not isinstance(tensor, Tensor) or not tensor.dim() or tensor.is_nested or tensor.is_sparse:
+        raise SettingsError("ps.all_gather takes a dense tensor of at least one dimension")
+    context = current()
+    if context.refusal:
+        raise SettingsError(f"ps.all_gather {context.refusal}")
+    context.has_gathered = True
+    return context.group.all_gather(tensor) if context.group else tensor
+
+
+@outside_compiled_code
+def position() -> Position:
+    """Where the run stands. Outside a fit, that is the start of a run of one step."""
+    return current().position

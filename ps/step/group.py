@@ -1,0 +1,101 @@
+"""The workers that have rows in one pass, and `all_gather` among them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ps.errors import TrainingError
+from ps.exchange.mailbox import Mailbox
+from ps.messages import Turn
+
+
+class Group:
+    def __init__(
+        self, mailbox: Mailbox, rank: int, turn: Turn, find_members: Callable[[], list[int]]
+    ) -> None:
+        self._mailbox = mailbox
+        self._rank = rank
+        self._turn = turn
+        self._find_members = find_members
+        self._calls = 0
+        self._tokens: list[Tensor] = []  # a zero for each gather that backward must pass through
+
+    @functools.cached_property
+    def members(self) -> list[int]:
+        return self._find_members()
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        if len(self.members) == 1:
+            return tensor
+        self._calls += 1
+        joined: Tensor
+        joined, token = _AllGather.apply(tensor, self, self._calls)  # type: ignore[no-untyped-call]
+        if token.requires_grad:
+            self._tokens.append(token)
+        return joined
+
+    def swap(self, topic: str, parts: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Sends each member its part, and returns the parts that they had for this worker."""
+        for rank, part in zip(self.members, parts, strict=True):
+            if rank != self._rank:
+                self._mailbox.send(rank, self._turn, topic, part)
+        return [
+            part if rank == self._rank else self._mailbox.take(rank, self._turn, topic)
+            for rank, part in zip(self.members, parts, strict=True)
+        ]
+
+    def share_with_idle(self, tensors: Sequence[Tensor], workers: int) -> None:
+        """Gives the workers that had no rows the first member's values of `tensors`."""
+        first, idle = self.members[0], sorted(set(range(workers)) - set(self.members))
+        for tensor in tensors if idle else ():
+            for rank in idle if self._rank == first else ():
+                self._mailbox.send(rank, self._turn, "state", tensor)
+            if self._rank in idle:
+                values = self._mailbox.take(first, self._turn, "state")
+                assert values is not None
+                tensor.copy_(values)
+
+    def end_pass(self, loss: Tensor | None, weight: float) -> tuple[Tensor | None, float]:
+        """The loss to run backward on, and the weight to push its gradient with.
+
+        After a gather, a worker's gradient holds terms of every member's loss. So the losses are
+        weighted before backward, and the pushes count alike.
+        """
+        if not self._calls:
+            self._mailbox.pass_over(self._turn)
+            return loss, weight
+        own = torch.tensor([weight], dtype=torch.float64, device="cpu")
+        weights = self.swap("weight", [own] * len(self.members))
+        if not (total := sum(float(each) for each in weights if each is not None)):
+            return None, 0.0
+        terms = [] if loss is None else [loss * (weight * len(self.members) / total)]
+        terms += self._tokens
+        return functools.reduce(torch.add, terms) if terms else None, 1.0
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, number: int) -> tuple[Tensor, Tensor]:
+        found = group.swap(f"gather {number}", [tensor] * len(group.members))
+        parts = [each for each in found if each is not None]
+        if len(kinds := {(each.dtype, tuple(each.shape[1:])) for each in parts}) > 1:
+            raise TrainingError(
+                f"ps.all_gather got rows of {' and '.join(sorted(map(str, kinds)))} from the "
+                "workers: only the first dimension may differ, so pad to a fixed length"
+            )
+        ctx.group, ctx.number, ctx.sizes = group, number, list(map(len, parts))
+        ctx.device = tensor.device
+        ctx.set_materialize_grads(False)
+        joined = torch.cat([each.to(tensor.device) for each in parts])
+        return joined, torch.zeros((), device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
+        whole = gradients[0]
+        parts = [None] * len(ctx.sizes) if whole is None else whole.split(ctx.sizes)
+        found = ctx.group.swap(f"gradient {ctx.number}", parts)
+        terms = [each.to(ctx.device, copy=True) for each in found if each is not None]
+        return functools.reduce(torch.add, terms) if terms else None, None, None

@@ -1,0 +1,72 @@
+"""Large payloads that lie in files, and take memory only a piece at a time."""
+
+import itertools
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from ps.messages import Payload
+
+PIECE_BYTES = 16 << 20
+LARGE_BYTES = 2 * PIECE_BYTES  # up to this, a payload stays in memory
+# Without it, Linux refuses to map a file that is larger than memory for private writes.
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class Mapped(mmap.mmap):
+    """A mapping whose pages may be dropped at any time, since its file has their content."""
+
+
+_LIVE: weakref.WeakValueDictionary[int, Mapped] = weakref.WeakValueDictionary()
+_touched = 0
+
+
+def map_file(file: IO[bytes], writable: bool = False) -> memoryview:
+    """Unless it is `writable`, what is written to it may be lost."""
+    file.flush()
+    flags = mmap.MAP_SHARED if writable else mmap.MAP_PRIVATE | NO_RESERVE
+    mapping = Mapped(file.fileno(), 0, flags=flags)
+    _LIVE[id(mapping)] = mapping
+    return memoryview(mapping)
+
+
+def blank(size: int) -> memoryview:
+    with tempfile.TemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, size)  # a full disk is then an error, and no crash
+        return map_file(file, writable=True)
+
+
+def gather(pieces: Iterable[Payload]) -> Payload:
+    """Joins the pieces, in a temporary file if they are large."""
+    rest, first, size = iter(pieces), [], 0
+    for piece in rest:
+        first.append(piece)
+        if (size := size + len(piece)) > LARGE_BYTES:
+            with tempfile.TemporaryFile() as file:
+                file.writelines(itertools.chain(first, rest))
+                return map_file(file)
+    return b"".join(first)
+
+
+def is_mapped(payload: Payload) -> bool:
+    return isinstance(payload, memoryview) and isinstance(payload.obj, Mapped)
+
+
+def in_pieces(payload: Payload) -> Iterator[memoryview]:
+    view = memoryview(payload)
+    for start in range(0, len(view), PIECE_BYTES):
+        yield (piece := view[start : start + PIECE_BYTES])
+        note_use(len(piece) if is_mapped(payload) else 0)
+
+
+def note_use(size: int) -> None:
+    """Counts bytes that may have been used of some mapping, and drops all pages now and then."""
+    global _touched
+    if (_touched := _touched + size) >= PIECE_BYTES:
+        _touched = 0
+        for mapping in list(_LIVE.values()):
+            mapping.madvise(mmap.MADV_DONTNEED)

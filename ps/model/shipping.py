@@ -3,11 +3,13 @@
 import copyreg
 import hashlib
 import io
+import marshal
 import os
 import site
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -19,7 +21,10 @@ from ps.errors import SettingsError, StorageError
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        """A parametrized layer refuses pickling for its made-up class, which we can send whole."""
+        # cloudpickle leaves out the name of a function's file, which tracebacks need.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        # A parametrized layer refuses pickling for its made-up class, which we can send whole.
         if isinstance(value, nn.Module) and is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)

@@ -35,6 +35,7 @@ gpu-wheels:
 soak: setup
 	AWKWARD_MODELS=500 $(VENV)/bin/pytest --numprocesses 2 tests/mesh/test_awkward.py
 	$(VENV)/bin/python -m tests.soak --spark
+	$(VENV)/bin/python -m tests.simulator 0 100000
 
 # Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
 test-matrix:

@@ -71,7 +71,8 @@ def fit(
     if spec.layout.single_owner and workers > 1 and not spec.solver:
         log.warning("psmesh does not know how to divide this optimizer, so one server runs it all")
     in_passes, syncs = spec.splits_shares(workers), not spec.gather_refusal
-    _tell(notices.of_batch_norm(spec.model, workers, in_passes, syncs))
+    most = max(workers, spec.mesh.max_workers or spec.mesh.workers or 0)
+    _tell(notices.of_batch_norm(spec.model, most, in_passes, syncs))
     if spec.has_eval_weights and validates:
         log.warning(
             "validation scores the optimizer's training weights, but the result has those of its "

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -39,7 +40,8 @@ _DEPENDENT: dict[str, tuple[str, str, float]] = {
     "density": ("codec", "threshold", 0.002),
 }
 _LEAST = {
-    "workers": 1, "min_workers": 1, "servers": 0, "fanout": 2, "replicas": 1, "max_failures": 0,
+    "workers": 1, "min_workers": 1, "max_workers": 1, "servers": 0, "fanout": 2, "replicas": 1,
+    "max_failures": 0,
 }  # fmt: skip
 
 
@@ -49,6 +51,8 @@ class Mesh:
 
     workers: int | None = None
     min_workers: int | None = None
+    max_workers: int | None = None
+    balance: bool = False
     topology: str = "sharded"
     servers: int | None = None
     fanout: int | None = None
@@ -75,10 +79,10 @@ class Mesh:
 
     def __post_init__(self) -> None:
         self._check_values()
-        if self.workers and self.min_workers and self.min_workers > self.workers:
-            raise SettingsError(
-                f"min_workers={self.min_workers} is more than workers={self.workers}"
-            )
+        counts = [(name, getattr(self, name)) for name in ("min_workers", "workers", "max_workers")]
+        for (low, fewer), (high, more) in pairwise(each for each in counts if each[1]):
+            if fewer > more:
+                raise SettingsError(f"{low}={fewer} is more than {high}={more}")
         owners = {name: owner[:2] for name, owner in _DEPENDENT.items()}
         for mode in sorted(STRATEGIES, key=self.mode.__eq__):  # the chosen one has the last word
             owners |= {each.name: ("mode", mode) for each in dataclasses.fields(STRATEGIES[mode])}
@@ -96,8 +100,9 @@ class Mesh:
         checks.one_of("topology", self.topology, TOPOLOGIES)
         checks.one_of("mode", self.mode, STRATEGIES)
         checks.one_of("codec", self.codec, CODECS)
-        if not isinstance(self.overlap, bool):
-            raise SettingsError(f"overlap must be True or False, not {self.overlap!r}")
+        for name in ("overlap", "balance"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise SettingsError(f"{name} must be True or False, not {value!r}")
         if self.density is not None and checks.positive("density", self.density) > 1:
             raise SettingsError(f"density is a share, and so at most 1, not {self.density!r}")
         checks.positive("start_timeout", self.start_timeout)

@@ -107,7 +107,7 @@ class Loaded(Message, frozen=True):
     counts: dict[int, RowCounts]  # by slice
     device: str = "cpu"
     as_dealt: bool = True  # else the source has changed since the rows were dealt
-    span: tuple[float, float] = (0, 0)
+    span: tuple[float, float] = (0, 0)  # of the rows that it can train on
 
 
 # Orders
@@ -181,6 +181,20 @@ class Train(Message, frozen=True):
         return (step + 1) % self.stride == 0 or step + 1 == self.end
 
 
+class Divide(Message, frozen=True):
+    """From the next step on, workers take these spans of the rows, which they have loaded."""
+
+    spans: tuple[tuple[float, float], ...]
+
+
+class Export(Message, frozen=True):
+    """Send the driver these owners' parts of `snapshot`, as the checkpoint `number`."""
+
+    snapshot: int
+    number: int
+    owners: tuple[int, ...]
+
+
 class Validate(Message, frozen=True):
     """Take the merged untrained state in the payload, and score the validation rows."""
 
@@ -200,9 +214,10 @@ class Snapshot(Message, frozen=True):
 
 
 class Read(Message, frozen=True):
-    """Send your rows `start:stop` as they were at the snapshot. Answered at once, out of turn."""
+    """Send `owner`'s rows `start:stop` as they were at the snapshot. Answered out of turn."""
 
     snapshot: int
+    owner: int
     table: int
     start: int
     stop: int
@@ -357,7 +372,7 @@ class Excerpt(Message, frozen=True):
 
 AnyMessage = (
     Ping | Peer | Hello | Welcome | HasSpec | Loaded
-    | Assign | Restore | PublishAll | Train | Validate | Observe | Snapshot
+    | Assign | Restore | PublishAll | Train | Validate | Observe | Snapshot | Divide | Export
     | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed | Unfit
     | Push | Norm | Publish | Gather | SnapshotPart
     | Fill | Mirror | Read | Fetch | Fetched | Copy | Changes | Excerpt

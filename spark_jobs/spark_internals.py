@@ -172,6 +172,14 @@ def stage_hosts(context: Any, stage: Any) -> set[str]:
     return {task.host() for task in _listed(tasks)}
 
 
+def is_decommissioned(context: Any, stage: Any) -> bool:
+    """Does a task of this stage run on an executor that Spark is about to take away?"""
+    jvm = context._jsc.sc()
+    tasks = _listed(jvm.statusStore().taskList(stage.stageId(), stage.currentAttemptId(), 100))
+    running = (task.executorId() for task in tasks if task.status() == "RUNNING")
+    return any(jvm.taskScheduler().getExecutorDecommissionState(e).isDefined() for e in running)
+
+
 def executor_hosts(context: Any) -> dict[str, str]:
     """The host of each live executor, by its id."""
     found = _listed(context._jsc.sc().statusStore().executorList(True))

@@ -272,7 +272,9 @@ class Trainer:
         objective = spec.objective.meant(found.meaning)
         if found.if_split or len(found.meaning.counts) > 1:
             workers = choose_workers(rows.context, spec.mesh, spec.batch_size, None)
-            objective.is_split = workers > 1 or spec.forward_rows < spec.batch_size
+            objective.is_split = (
+                max(workers, spec.mesh.max_workers or 0) > 1 or spec.forward_rows < spec.batch_size
+            )
         if found.if_split and objective.is_split:
             log.warning("%s", found.if_split)
         spec = spec.fed(self._feed(inputs))

@@ -16,6 +16,7 @@ from ps.coordinator.launcher import DriverServer, Launcher
 from ps.coordinator.machine import Coordinator
 from ps.coordinator.signals import diverted_signals
 from ps.coordinator.world import (
+    Capacity,
     Event,
     Member,
     Recalled,
@@ -89,7 +90,6 @@ class Driver:
         self._writer = CheckpointWriter(
             run,
             {FIXED: pack_large(spec.fixed()), **description},
-            lambda rank, order: self.send(self._members[rank], order),
             lambda number: post(Written(number, self.now())),
             post,
         )
@@ -118,7 +118,7 @@ class Driver:
             )
             _, port = network.listen(bind, self._control, ports(mesh))
             self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
-            launcher.open(self._ticket, post)
+            launcher.open(self._ticket, post, mesh.balance)
             machine = Coordinator(self._schedule, self)
             while not machine.finished:
                 event = self._events.get()
@@ -158,6 +158,12 @@ class Driver:
 
     def is_preparing(self) -> bool:
         return self._launcher.is_preparing()
+
+    def count_unplaced(self) -> int:
+        return self._launcher.count_unplaced()
+
+    def capacity(self, wanted: int) -> Capacity:
+        return self._launcher.capacity(wanted)
 
     def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
         self._journal.describe(choices(self._spec.mesh), plan, seats)
@@ -224,10 +230,18 @@ class Driver:
         )
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, row_counts: Sequence[m.RowCounts]
+        self,
+        snapshot: int,
+        progress: Progress,
+        plan: Plan,
+        row_counts: Sequence[m.RowCounts],
+        holders: Sequence[int],
     ) -> None:
+        members = [self._members[rank] for rank in holders]
         manifest = Manifest(self._run.identity, progress, plan, tuple(row_counts), checksums={})
-        self._writer.add_manifest(snapshot, manifest)
+        self._writer.add_manifest(
+            snapshot, manifest, lambda read: self.send(members[read.owner], read)
+        )
 
     def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload:
         merged, differing = merge_untrained([(unpack(d) if len(d) else {}, n) for d, n in buffers])

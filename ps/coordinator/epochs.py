@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ps import messages as m
 from ps.coordinator.advice import Stragglers, advise
 from ps.coordinator.ledger import Ledger, Save
+from ps.coordinator.resizing import Balancer
 from ps.coordinator.roster import Roster
 from ps.coordinator.rounds import Rounds, Script
 from ps.coordinator.world import Schedule, World
@@ -64,9 +65,17 @@ class Epochs:
         self._steps = steps_per_epoch(sum(c.rows for c in self._row_counts), schedule.batch_size)
         self._sync_every = strategy_of(schedule.mesh).sync_every
         self._leg = 2  # steps; it grows until a leg takes `pace.leg` seconds
+        self._step_seconds = 0.0  # in the last leg
+        self._balancer = (
+            Balancer(roster.rows(), schedule.batch_size) if schedule.mesh.balance else None
+        )
         self.progress = progress
         steps = progress.base + (schedule.epochs + 1 - progress.epoch) * self._steps
         self.total_steps = min(steps, schedule.max_steps or steps)
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.total_steps - self.progress.base - self.progress.step) * self._step_seconds
 
     def scores(self) -> tuple[float, ...]:
         key = self._schedule.plateau
@@ -122,7 +131,9 @@ class Epochs:
         self._count_snapshot(sum(copied.bytes_sent for copied, _ in answers))
         ledger.copied(self.progress, world.now())
         if save is Save.CHECKPOINT:
-            world.write_checkpoint(number, self.progress, self._plan, self._row_counts)
+            world.write_checkpoint(
+                number, self.progress, self._plan, self._row_counts, range(self._plan.nodes)
+            )
 
     def _checkpoint(self) -> Script[None]:
         yield from self.save(Save.CHECKPOINT)
@@ -165,8 +176,29 @@ class Epochs:
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
         fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
+        self._step_seconds = seconds / (stop - old.step)
+        yield from self._balance(seconds, [trained for trained, _ in answers])
         if closes:
             yield from self._close_record(answers, latest)
+
+    def _balance(self, seconds: float, answers: Sequence[m.Trained]) -> Script[None]:
+        roster, workers = self._roster, answers[: self._plan.workers]
+        if not self._balancer:
+            return
+        if not (shares := self._balancer.add(seconds, [sum(a.busy.values()) for a in workers])):
+            return
+        before, roster.shares = roster.rows(), shares
+        rows = roster.rows()
+        if max(abs(new - old) for new, old in zip(rows, before, strict=True)) < 0.05 * max(before):
+            roster.shares = list(before)  # the workers have not loaded enough to go further
+            return
+        self._balancer = Balancer(rows, self._schedule.batch_size)
+        yield from self._rounds.ask(m.Done, m.Divide(roster.spans()))
+        slowest = rows.index(min(rows))
+        self._world.notice(
+            f"rows are divided anew by the workers' speeds, at {self.progress}: "
+            f"{roster.places[slowest]} takes the fewest, {rows[slowest] / sum(rows):.0%} of a batch"
+        )
 
     def _notice_once(self, text: str) -> None:
         if text not in self._told.noticed:
@@ -174,7 +206,8 @@ class Epochs:
             self._world.notice(text)
 
     def _look_for_straggler(self, seconds: float, answers: Sequence[m.Trained]) -> None:
-        if self._plan.layout.statistics:  # one node solves for all, and is bound to be the busiest
+        # A solver's owner is bound to be the busiest, and `balance` has a remedy of its own.
+        if self._plan.layout.statistics or self._balancer:
             return
         busy = [sum(answer.busy.values()) for answer in answers[: self._plan.workers]]
         if found := self._told.stragglers.add(seconds, busy):

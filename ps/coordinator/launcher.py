@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from ps.coordinator.world import Lost, Member
+from ps.coordinator.world import Capacity, Lost, Member
 from ps.node.process import run_node
 from ps.node.ticket import Seat, Ticket
 
@@ -22,7 +22,8 @@ class Launcher(Protocol):
     def choose_workers(self, preferred: int | None) -> int:
         """How many workers to start. `preferred` is what the run that is being resumed had."""
 
-    def open(self, ticket: Ticket, report: Report) -> None: ...
+    def open(self, ticket: Ticket, report: Report, widens: bool) -> None:
+        """If it `widens`, each worker is to load its neighbours' rows too."""
 
     def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
         """End all nodes, divide the rows among `workers`, and start every node anew.
@@ -36,6 +37,12 @@ class Launcher(Protocol):
 
     def is_preparing(self) -> bool:
         """Is it busy with the rows, or queued behind another fit? That time is not limited."""
+
+    def count_unplaced(self) -> int:
+        """How many nodes have been launched, and have no slot."""
+
+    def capacity(self, wanted: int) -> Capacity:
+        """The fit would take `wanted` more workers, so a cluster that can grow should."""
 
     def close(self) -> None:
         """Return once no node is left."""

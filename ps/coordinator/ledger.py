@@ -82,6 +82,16 @@ class Ledger:
             self._checkpoints.begin(now)
         return self._count
 
+    def begin_export(self, now: float) -> tuple[int, list[int]]:
+        """For a checkpoint of the committed snapshot: its number, and each part's sender."""
+        assert self.committed
+        self._writing = self._count = self._count + 1
+        self._checkpoints.begin(now)
+        parts = enumerate(self.committed.holders)
+        return self._count, [
+            owner if owner in holders else min(holders) for owner, holders in parts
+        ]
+
     def copied(self, progress: Progress, now: float) -> None:
         assert self._pending
         self._pending.progress = progress

@@ -7,8 +7,11 @@ A fit is a series of generations, and each runs the same script:
 3. Restore: all go back to the last snapshot, else to the last checkpoint, else to the start.
 4. Train until the last epoch is stored.
 
-Losing a node or a link abandons the script wherever it stands, and starts the next generation.
+Losing a node or a link abandons the script wherever it stands, and starts the next generation. So
+does a resize, which first writes a checkpoint, and then launches all nodes anew.
 """
+
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +19,7 @@ from ps import messages as m
 from ps.coordinator.epochs import Announcements, Epochs
 from ps.coordinator.failures import Failures
 from ps.coordinator.ledger import Ledger, Save
+from ps.coordinator.resizing import Resize, Resizer
 from ps.coordinator.roster import Roster, check_rows
 from ps.coordinator.rounds import Rounds, Script
 from ps.coordinator.world import (
@@ -29,9 +33,10 @@ from ps.coordinator.world import (
     Written,
 )
 from ps.errors import ClusterError, Interrupted, revive
-from ps.mesh import topology_of
+from ps.mesh import strategy_of, topology_of
 from ps.plan.model import Plan
 from ps.plan.placement import make_plan
+from ps.state.progress import Progress
 
 
 class Coordinator:
@@ -44,13 +49,18 @@ class Coordinator:
         self._ledger: Ledger | None = None
         self._told: Announcements | None = None
         self._plan: Plan | None = None
+        self._assigned: m.Assign | None = None  # the latest
         self._epochs: Epochs | None = None  # set while the generation trains
         self._failures = Failures(schedule.mesh.max_failures)
         self._causes: list[str] = []  # of the recovery under way
         self._suspect_link: str | None = None
-        self._troubled_since = self._assembled_at = 0.0
+        self._troubled_since = self._assembled_at = world.now()
         self._furthest = 0  # the latest step that any worker has computed
         self._signal: tuple[int, float] | None = None  # its number, and when patience ends
+        self._resizer = Resizer(schedule, world)
+        self._resize: Resize | None = None  # that has been decided on
+        self._resized: str | None = None  # what to say, once the new mesh trains
+        self._launched_at: float | None = world.now()  # all nodes; None once they train
         self._roster.launch(schedule.workers)
         self._open(generation=1)
 
@@ -108,7 +118,9 @@ class Coordinator:
     # The script
 
     def _run(self) -> Script[None]:
-        yield from self._assemble()
+        if resize := (yield from self._assemble()):
+            yield from self._export()
+            return self._carry_out(resize)
         self._ledger = self._ledger or Ledger(
             self._schedule.pace, self._world.now(), self._schedule.layout.table_bytes
         )
@@ -121,12 +133,23 @@ class Coordinator:
         self._epochs = epochs
         if ledger.committed:  # make up for the copies that were lost
             yield from epochs.save(Save.SNAPSHOT)
-        yield from epochs.run(stopping=lambda: self._signal is not None)
+        yield from epochs.run(stopping=lambda: self._wants_to_stop(epochs))
         if self._signal:
             raise Interrupted(self._signal[0])
+        if self._resize and not self._schedule.is_over(epochs.progress):
+            return self._carry_out(self._resize)
         self.finished = True
+        return None
 
-    def _assemble(self) -> Script[None]:
+    def _wants_to_stop(self, epochs: Epochs) -> bool:
+        if not self._signal and not self._resize:
+            self._resize = self._resizer.between_legs(self._roster.workers, epochs.seconds_left)
+            self._note_time()
+        return bool(self._signal or self._resize)
+
+    def _assemble(self) -> Script[Resize | None]:
+        """Returns a smaller size, if not all nodes can start."""
+        self._resizer.stop_waiting()
         roster, timeout = self._roster, self._mesh.start_timeout
         began, patience = self._world.now(), self._mesh.heartbeat_timeout
         while roster.loading:
@@ -136,10 +159,14 @@ class Coordinator:
                 need = "its task to start" if roster.absent else "its rows"
                 self._world.notice(f"after {waited:.0f} s, {roster.places[rank]} waits for {need}")
             if roster.overdue(timeout):
-                self._shrink()
+                return self._shrink()
+            waits = self._ledger and roster.absent  # at the start, executors may be on their way
+            if waits and (resize := self._resizer.while_waiting(roster.workers)):
+                return resize
         self._assembled_at = self._world.now()
+        return None
 
-    def _shrink(self) -> None:
+    def _shrink(self) -> Resize:
         roster = self._roster
         wanted, found = len(roster.places), len(roster.places) - len(roster.absent)
         shortage = (
@@ -147,13 +174,43 @@ class Coordinator:
             f"{self._mesh.start_timeout:g} s only {found} were found"
         )
         workers = roster.workers - len(roster.absent)
-        if workers < (self._mesh.min_workers or self._schedule.workers):
+        if workers < self._resizer.least:
             raise ClusterError(
                 "; ".join([*self._causes, shortage])
                 + ": add executors, raise start_timeout, or lower workers or min_workers"
             )
-        self._world.notice(f"{shortage}; going on with workers={workers}")
-        self._relaunch(workers, deal_again=False)
+        return Resize(workers, shortage)
+
+    def _export(self) -> Script[None]:
+        """Has the survivors store the last snapshot, which no other mesh could restore."""
+        ledger, assign, rounds = self._ledger, self._assigned, self._rounds
+        if not (ledger and assign and (snapshot := ledger.committed) and snapshot.progress):
+            return
+        number, senders = ledger.begin_export(self._world.now())
+        owners = {
+            rank: tuple(o for o, s in enumerate(senders) if s == rank) for rank in set(senders)
+        }
+        yield from rounds.ask_some(
+            m.Assigned, {rank: (self._assign(assign, rank), b"") for rank in owners}
+        )
+        yield from rounds.ask_some(
+            m.Done,
+            {i: (m.Export(snapshot.number, number, each), b"") for i, each in owners.items()},
+        )
+        row_counts = self._roster.row_counts()
+        self._world.write_checkpoint(number, snapshot.progress, assign.plan, row_counts, senders)
+        while ledger.blocks(Save.CHECKPOINT):
+            yield
+
+    def _carry_out(self, resize: Resize) -> None:
+        self._world.notice(f"{resize.reason}; going on with workers={resize.workers}")
+        self._resized = f"resized from {self._roster.workers} to {resize.workers} workers"
+        self._relaunch(resize.workers, deal_again=False)
+        self._next_generation()
+
+    def _assign(self, assign: m.Assign, rank: int) -> m.Assign:
+        host = self._world.listen_host(self._roster.places[rank].member)
+        return replace(assign, generation=self._rounds.generation, host=host)
 
     def _restore(self, ledger: Ledger, recalled: Recalled | None) -> Script[Epochs]:
         schedule, world, roster, rounds = self._schedule, self._world, self._roster, self._rounds
@@ -162,10 +219,8 @@ class Coordinator:
         assert progress
         self._plan = plan = self._plan or self._choose_plan(recalled and recalled.plan)
         world.assembled(plan, roster.seats())
-        assign = roster.assignment(rounds.generation, plan)
-        assigned = yield from rounds.ask(
-            m.Assigned, lambda i: replace(assign, host=world.listen_host(roster.places[i].member))
-        )
+        self._assigned = assign = roster.assignment(rounds.generation, plan)
+        assigned = yield from rounds.ask(m.Assigned, partial(self._assign, assign))
         if self._suspect_link:  # every node has answered, so the fault lay between them
             self._count_failure(self._suspect_link)
 
@@ -189,6 +244,11 @@ class Coordinator:
         yield from epochs.mirror()
         yield from rounds.ask(m.Done, m.PublishAll(step))
 
+        if self._launched_at is not None:
+            self._resizer.launched(world.now() - self._launched_at)
+        if self._resized:
+            self._report_resize(progress, step)
+        self._launched_at = None
         if self._causes:
             told.recoveries[told.records] += 1
             epochs.progress = replace(progress, history=told.counted(progress.history))
@@ -220,9 +280,13 @@ class Coordinator:
             self._relaunch(self._roster.workers, deal_again=True)
         self._next_generation()
 
-    def _note_trouble(self) -> None:
-        if not self._causes and not self._suspect_link:
+    def _note_time(self) -> None:
+        """Starts the clock of a recovery or a resize, unless one is under way."""
+        if not self._causes and not self._suspect_link and not self._resized:
             self._troubled_since = self._world.now()
+
+    def _note_trouble(self) -> None:
+        self._note_time()
         if self._epochs:
             self._failures.trained_to(self._epochs.progress.base + self._epochs.progress.step)
 
@@ -241,8 +305,22 @@ class Coordinator:
         )
         self._causes = []
 
+    def _report_resize(self, progress: Progress, step: int) -> None:
+        notice = (
+            f"{self._resized} in {self._world.now() - self._troubled_since:.1f} s, at {progress}, "
+            f"with about {max(0, self._furthest - step)} steps to replay"
+        )
+        if step and not strategy_of(self._mesh).in_lockstep:
+            notice += (
+                ". Workers that remain keep their own state, such as local_sgd's optimizer, and "
+                "new ones copy another's"
+            )
+        self._world.notice(notice)
+        self._resized = None
+
     def _relaunch(self, workers: int, deal_again: bool) -> None:
         """Every node is new, so no snapshot and no plan is left."""
+        self._launched_at = self._world.now()
         self._roster.launch(workers, deal_again)
         self._plan = None
         if self._ledger:
@@ -254,6 +332,6 @@ class Coordinator:
         self._open(self._rounds.generation + 1)
 
     def _open(self, generation: int) -> None:
-        self._epochs = None
+        self._epochs = self._resize = None
         self._rounds = Rounds(self._world, self._roster, generation, self._mesh.heartbeat_timeout)
         self._script = self._run()

@@ -11,8 +11,8 @@ import cloudpickle
 import torch
 
 from ps.coordinator.launcher import Report
-from ps.coordinator.world import Lost, Member
-from ps.data.slices import Span
+from ps.coordinator.world import Capacity, Lost, Member
+from ps.data.slices import Span, widen
 from ps.data.spool import Assignment, Chunk
 from ps.node.process import kill_with_children, run_node
 from ps.node.ticket import Seat, Ticket
@@ -49,13 +49,15 @@ class ProcessLauncher:
     def choose_workers(self, preferred: int | None) -> int:
         return self._workers
 
-    def open(self, ticket: Ticket, report: Report) -> None:
+    def open(self, ticket: Ticket, report: Report, widens: bool) -> None:
+        self._widens = widens
         self._ticket = ticket
         self._report = report
 
     def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
         self._kill_all()
-        self._spans = even_spans(self._slices, workers)
+        spans = even_spans(self._slices, workers)
+        self._spans = widen(spans) if self._widens else spans
         for rank in range(workers + servers):
             self.start(Member(rank, incarnation))
 
@@ -75,6 +77,12 @@ class ProcessLauncher:
 
     def is_preparing(self) -> bool:
         return False
+
+    def count_unplaced(self) -> int:
+        return 0
+
+    def capacity(self, wanted: int) -> Capacity:
+        return Capacity()
 
     def close(self) -> None:
         self._kill_all()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ps.coordinator.world import Member, World
 from ps.data.batches import count_windows
+from ps.data.slices import Span, confine, divide
 from ps.errors import DataError
 from ps.messages import Assign, Hello, Loaded, RowCounts
 from ps.plan.model import Plan
@@ -32,6 +33,7 @@ class Roster:
         self._waiting_since = 0.0
         self.places: list[RankState] = []
         self.workers = 0
+        self.shares: list[float] = []  # of the rows, that each worker is to take if it can
         self._counts: dict[int, RowCounts] = {}  # by slice, as first loaded
         self._counted_all = False
         self.absent: set[int] = set()  # launched, but not yet heard from
@@ -41,7 +43,7 @@ class Roster:
         for place in self.places:
             self._world.drop(place.member)
         self.latest_incarnation += 1
-        self.workers = workers
+        self.workers, self.shares = workers, [1.0] * workers
         if deal_again:
             self._counts, self._counted_all = {}, False
         self.places = [
@@ -102,9 +104,17 @@ class Roster:
         """It lacks the host, which differs for each node."""
         counts = self.row_counts()
         rows, held = tuple(c.rows for c in counts), tuple(c.validation_rows for c in counts)
-        spans = tuple(place.span for place in self.places[: self.workers])
         windows = count_windows(sum(rows), sum(c.bytes for c in counts))
-        return Assign(generation, plan, rows, held, spans, windows, host="")
+        return Assign(generation, plan, rows, held, self.spans(), windows, host="")
+
+    def spans(self) -> tuple[Span, ...]:
+        wanted = divide([counts.rows for counts in self.row_counts()], self.shares)
+        return tuple(confine(wanted, [Span(*place.span) for place in self.places[: self.workers]]))
+
+    def rows(self) -> list[int]:
+        """Those that each worker trains on."""
+        sizes = dict(enumerate(counts.rows for counts in self.row_counts()))
+        return [len(span.rows(sizes)) for span in self.spans()]
 
     def seats(self) -> list[dict[str, str]]:
         return [

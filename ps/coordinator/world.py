@@ -42,6 +42,13 @@ class Signalled(NamedTuple):
     number: int
 
 
+class Capacity(NamedTuple):
+    """What the cluster has for this fit now."""
+
+    spare: int = 0  # slots for more workers. Below 0: others need so many of ours, or they are gone
+    leaving: int = 0  # nodes on executors that are about to be taken away
+
+
 class Tick(NamedTuple):
     """Time has passed, so timeouts are to be checked."""
 
@@ -58,6 +65,7 @@ class Pace:
     checkpoint_gap: float = 10.0
     share: float = 0.02  # of the time: for snapshots, and again for checkpoints
     credit: float = 0.1  # seconds that each may spend ahead of its share
+    slot_grace: float = 5.0  # how long a fit that may shrink waits for a slot
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,12 @@ class World(Protocol):
     def is_preparing(self) -> bool:
         """Is the cluster still at work on the rows? If so, nobody is waiting for a slot yet."""
 
+    def count_unplaced(self) -> int:
+        """How many nodes have been launched, and have no slot."""
+
+    def capacity(self, wanted: int) -> Capacity:
+        """The fit would take `wanted` more workers, so a cluster that can grow should."""
+
     def welcome(self, member: Member, hello: Hello) -> None: ...
 
     def assembled(self, plan: Plan, seats: Sequence[dict[str, str]]) -> None:
@@ -121,9 +135,17 @@ class World(Protocol):
         """The latest stored state from which workers with these rows can go on; else the start."""
 
     def write_checkpoint(
-        self, snapshot: int, progress: Progress, plan: Plan, row_counts: Sequence[RowCounts]
+        self,
+        snapshot: int,
+        progress: Progress,
+        plan: Plan,
+        row_counts: Sequence[RowCounts],
+        holders: Sequence[int],
     ) -> None:
-        """Store the parts of this snapshot as they come in, then report `Written`."""
+        """Store the parts of this snapshot as they come in, then report `Written`.
+
+        `holders` has, for each owner, the node to ask for its table rows.
+        """
 
     def merge_buffers(self, buffers: Sequence[tuple[Payload, int]]) -> Payload: ...
 

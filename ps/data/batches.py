@@ -57,9 +57,16 @@ class EpochOrder:
     """
 
     def __init__(
-        self, sizes: Sequence[int], windows: int, span: Span, batch_size: int, seed: int, epoch: int
+        self,
+        sizes: Sequence[int],
+        windows: int,
+        span: Span,
+        batch_size: int,
+        seed: int,
+        epoch: int,
+        offset: int = 0,
     ) -> None:
-        """`sizes` has the rows of every slice."""
+        """`sizes` has the rows of every slice. The span's first begins at `offset` in the spool."""
         self.epoch = epoch
         self._seed = seed
         self.steps = steps = steps_per_epoch(sum(sizes), batch_size)
@@ -67,7 +74,7 @@ class EpochOrder:
         self._edges = np.arange(windows + 1) * steps // windows  # of the windows, in steps
         self._slices = [number for number in span.slices if sizes[number]]
         firsts = np.cumsum([0, *(sizes[number] for number in self._slices)])
-        self._firsts: list[int] = firsts.tolist()  # of the slices, in the spool
+        self._firsts: list[int] = (firsts + offset).tolist()  # of the slices, in the spool
         self._turns = self._count_turns(firsts + sum(sizes[: span.slices.start]))
         own = span.rows(dict(enumerate(sizes)))
         self._own = self._count_turns(np.array([own.start, own.stop]))

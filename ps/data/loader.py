@@ -15,6 +15,7 @@ from ps.data.batches import Runs
 from ps.data.child import Child
 from ps.data.columns import Columns, take_rows
 from ps.data.feed import Batch, Feed, map_tensors
+from ps.data.slices import Span
 from ps.data.spool import Partition, Spool
 from ps.errors import TrainingError
 from ps.tensors.convert import to_device
@@ -61,8 +62,13 @@ class Loader:
             return self._ahead(iter(requests))
         return map(self._make, requests)
 
-    def in_order(self, training: bool, size: int, seed: int) -> Iterator[Batch]:
-        own = self._partition.span.rows(self._spool(training).slices)
+    def rows_before(self, span: Span) -> int:
+        """The training rows in the spool that come before this span's first slice."""
+        slices = self._partition.training.slices
+        return sum(rows for number, rows in slices.items() if number < span.slices.start)
+
+    def in_order(self, training: bool, span: Span, size: int, seed: int) -> Iterator[Batch]:
+        own = span.rows(self._spool(training).slices)
         runs = ((start, min(start + size, own.stop)) for start in own[::size])
         return self.batches(Request(training, seed + run[0], (run,)) for run in runs)
 

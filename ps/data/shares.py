@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.data.batches import EpochOrder, step_seed, steps_per_epoch
+from ps.data.batches import EpochOrder, step_seed
 from ps.data.feed import Batch
 from ps.data.loader import Loader, Request
 from ps.data.slices import Span
@@ -49,20 +49,19 @@ class Shares:
         self._batch_size = batch_size
         self._forward_rows = forward_rows
         self._seed = seed
-        span = Span(*assign.spans[rank])
+        self.span = span = Span(*assign.spans[rank])
         self._order_of = partial(EpochOrder, assign.rows, assign.windows, span, batch_size, seed)
-        self.steps = steps_per_epoch(self._rows, batch_size)
         self._order: EpochOrder | None = None
         self._upcoming: Iterator[Batch] = iter(())
         self.seconds = 0.0  # spent waiting for batches
 
     def take(self, epoch: int, step: int) -> Share:
         if self._batch_size == ALL_ROWS:
-            self._upcoming = self._loader.in_order(True, self._forward_rows, seed=0)
+            self._upcoming = self._loader.in_order(True, self.span, self._forward_rows, seed=0)
             rows = len(self._places[self._rank])
             return Share(epoch, step, self._batches(rows), rows, self._rows, list)
         if self._order is None or self._order.epoch != epoch:
-            self._order = self._order_of(epoch)
+            self._order = self._order_of(epoch, self._loader.rows_before(self.span))
             self._upcoming = self._loader.batches(self._requests(self._order, step))
         own = self._order.rows(step)
         rows, count = len(own.rows), partial(self._order.count, own)

@@ -42,3 +42,16 @@ def divide(sizes: Sequence[int], shares: Sequence[float]) -> list[Span]:
 
     edges = [0, *map(edge, accumulate(shares[:-1])), len(sizes)]
     return [Span(*each) for each in pairwise(edges)]
+
+
+def widen(spans: Sequence[Span]) -> list[Span]:
+    """Each with its neighbours. Workers that load so much can hand rows on to each other."""
+    last = len(spans) - 1
+    return [Span(spans[max(0, i - 1)].start, spans[min(last, i + 1)].stop) for i in range(last + 1)]
+
+
+def confine(spans: Sequence[Span], loaded: Sequence[Span]) -> list[Span]:
+    """Moves the edges between `spans` as little as it takes for each to lie in what is `loaded`."""
+    limits = zip(spans[1:], pairwise(loaded), strict=True)
+    edges = [min(max(span.start, after.start), before.stop) for span, (before, after) in limits]
+    return [Span(*each) for each in pairwise([spans[0].start, *edges, spans[-1].stop])]

@@ -106,7 +106,6 @@ class Spool:
 
 @dataclass(frozen=True)
 class Partition:
-    span: Span
     training: Spool
     validation: Spool
     counts: dict[int, RowCounts]  # by slice
@@ -118,7 +117,7 @@ class Partition:
 
 def spool_partition(assignment: Assignment, directory: str | None = None) -> Partition:
     counts = dict.fromkeys(assignment.span.slices, RowCounts())
-    partition = Partition(assignment.span, Spool(directory), Spool(directory), counts)
+    partition = Partition(Spool(directory), Spool(directory), counts)
     for number, chunks in groupby(assignment.chunks, lambda chunk: chunk.slice):
         training, validation = sorters = Sorter(directory), Sorter(directory)
         skipped = fingerprint = 0

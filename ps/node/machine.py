@@ -37,6 +37,8 @@ class Training(Protocol):
 
     def summarise(self, leg: m.Train) -> tuple[m.Trained, Payload]: ...
 
+    def divide(self, order: m.Divide) -> None: ...
+
     def validate(self, untrained: Payload) -> Payload: ...
 
     def observe(self, score: float) -> None: ...
@@ -143,6 +145,11 @@ class Generation:
     def obey(self, order: m.Message, payload: Payload) -> Script:
         answer: m.Done = m.Done(self.number)
         result: Payload = b""
+        if isinstance(order, m.Export):  # the mesh is incomplete, so there is no training
+            self._host.connect(())
+            self.snapshots.export(order)
+            self._host.report(answer)
+            return
         if isinstance(order, m.Restore):
             yield from self._restore(order, payload)
         if not (training := self._training):
@@ -163,6 +170,8 @@ class Generation:
                 training.train(order)
                 yield from self._settle(training, order.end)
                 answer, result = training.summarise(order)
+            case m.Divide():
+                training.divide(order)
             case m.Validate():
                 result = training.validate(payload)
             case m.Observe():

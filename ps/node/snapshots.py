@@ -66,9 +66,18 @@ class SnapshotStore:
             sent += self._send(replica, header, part)
         return sent + (self._rows.bytes if m.COORDINATOR in order.replicas else 0)
 
+    def export(self, order: m.Export) -> None:
+        self._rows.rewind(order.snapshot, self._owners(order.snapshot))
+        self._latest = order.number
+        for owner in order.owners:
+            part = self._held[order.snapshot, owner]
+            self._send(m.COORDINATOR, m.SnapshotPart(order.number, owner), part)
+
     def read(self, order: m.Read) -> None:
         if order.snapshot == self._latest:
-            self._send(m.COORDINATOR, m.Excerpt(order.snapshot, self._rank), self._rows.read(order))
+            self._send(
+                m.COORDINATOR, m.Excerpt(order.snapshot, order.owner), self._rows.read(order)
+            )
 
     def receive(
         self, sender: int, message: m.SnapshotPart | m.Copy | m.Changes, payload: Payload

@@ -143,6 +143,10 @@ class Training:
         changed = leg.closes and self._worker.untrained.changed()
         return answer, pack(changed) if changed else b""
 
+    def divide(self, order: m.Divide) -> None:
+        if self.loop:
+            self.loop.divide(order.spans)
+
     def validate(self, untrained: Payload) -> Payload:
         if not self.loop:
             return b""

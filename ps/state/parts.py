@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NotRequired, TypedDict
 
+import torch
 from torch import Tensor, nn
 
 from ps.plan.model import Layout, Parameter, Piece, Plan
+from ps.tensors.convert import dtype_of
 from ps.tensors.files import Chain
 
 # For each of the user's optimizers: its state for one tensor, or its parameter groups.
@@ -32,7 +35,7 @@ class ServerState(TypedDict):
 
 class Part(ServerState):
     worker: dict[str, Any]  # what the node's worker carries from step to step
-    streams: dict[str, Any]  # error feedback, by shard; valid only under the same plan
+    streams: dict[str, Any]  # error feedback, by shard
 
 
 @dataclass
@@ -87,10 +90,32 @@ class State:
                     Slice(name=parameter.name, start=piece.start, weights=weights, slots=slots)
                 )
         worker = self._worker(rank, plan.workers) if self.workers and rank < plan.workers else {}
-        streams = self.streams[rank] if plan == self.plan else {}
+        streams = self.streams[rank] if plan == self.plan else self._moved_streams(plan, rank)
         return Part(
             slices=slices, groups=self.groups, worker=worker, streams=streams, tables=self.tables
         )
+
+    def _moved_streams(self, plan: Plan, rank: int) -> dict[str, Any]:
+        """Under another plan, each worker is left with the mean of what workers had yet to send."""
+        if rank >= plan.workers or not self._unsent:
+            return {}
+        pushed = {
+            index: torch.cat([self._unsent[p.parameter][p.start : p.stop] for p in shard.pieces])
+            for index, shard in enumerate(plan.shards)
+        }
+        return {"pushed": pushed}
+
+    @cached_property
+    def _unsent(self) -> list[Tensor]:
+        """By parameter, flat. Empty if no codec has held anything back."""
+        if not (plan := self.plan) or not any(each.get("pushed") for each in self.streams):
+            return []
+        means = [torch.zeros(p.size, dtype=dtype_of(p.dtype)) for p in plan.layout.parameters]
+        for index, residual in (item for s in self.streams for item in s.get("pushed", {}).items()):
+            pieces = plan.shards[index].pieces
+            for piece, values in zip(pieces, residual.split([p.size for p in pieces]), strict=True):
+                means[piece.parameter][piece.start : piece.stop] += values / plan.workers
+        return means
 
     def _worker(self, rank: int, count: int) -> dict[str, Any]:
         """A worker beyond those stored copies one of them. Each tally of losses counts once."""

@@ -24,6 +24,7 @@ class _Draft:
     folder: Folder
     checksums: dict[str, str] = field(default_factory=dict)
     manifest: Manifest | None = None
+    ask: Callable[[Read], None] | None = None  # for rows of tables
     parts: int = 0
     open: bool = True  # until it is finished, or given up
     spans: deque[Span] = field(default_factory=deque)  # of tables, still to be stored
@@ -37,14 +38,12 @@ class CheckpointWriter:
         self,
         run: Run,
         constants: Mapping[str, Payload],
-        ask: Callable[[int, Read], None],
         written: Callable[[int], None],
         failed: Callable[[Exception], None],
     ) -> None:
         self._run = run
         self._constants = constants  # by name: the files that are the same in every checkpoint
         self._shared: dict[str, str] = {}  # the checksums of those that are stored once
-        self._ask = ask
         self._written = written
         self._failed = failed
         self._thread = ThreadPoolExecutor(1, "psmesh-checkpoint")
@@ -54,11 +53,11 @@ class CheckpointWriter:
         add = self._add_part if isinstance(message, SnapshotPart) else self._add_excerpt
         self._submit(message.snapshot, lambda draft: add(draft, message.owner, payload))
 
-    def add_manifest(self, snapshot: int, manifest: Manifest) -> None:
+    def add_manifest(self, snapshot: int, manifest: Manifest, ask: Callable[[Read], None]) -> None:
         def add(draft: _Draft) -> None:
             for name, data in self._constants.items():
                 (self._share if len(data) > _SHARED_BYTES else self._store)(draft, name, data)
-            draft.manifest = manifest
+            draft.manifest, draft.ask = manifest, ask
             draft.spans.extend(spans(manifest.plan.layout))
             self._ask_for_rows(draft, manifest.plan)
 
@@ -106,9 +105,9 @@ class CheckpointWriter:
             self._store(draft, block_file(span.table, span.start), pack(block))
 
     def _ask_for_rows(self, draft: _Draft, plan: Plan) -> None:
-        if draft.spans:
-            for owner, order in requests(draft.snapshot, draft.spans[0], plan).items():
-                self._ask(owner, order)
+        if draft.spans and draft.ask:
+            for order in requests(draft.snapshot, draft.spans[0], plan).values():
+                draft.ask(order)
 
     def _store(self, draft: _Draft, name: str, data: Payload) -> None:
         draft.folder.write(name, data, durable=not self._run.temporary)

@@ -66,7 +66,7 @@ def deal(blocks: Iterable[Block], plan: Plan) -> Iterator[dict[int, tuple[Fill, 
 def requests(snapshot: int, span: Span, plan: Plan) -> dict[int, Read]:
     count = len(plan.table_owners)
     return {
-        owner: Read(snapshot, span.table, *span.share(i, count))
+        owner: Read(snapshot, owner, span.table, *span.share(i, count))
         for i, owner in enumerate(plan.table_owners)
     }
 

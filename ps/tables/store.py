@@ -116,7 +116,7 @@ class RowStore:
 
     def read(self, order: Read) -> Payload:
         with self.lock:
-            return raw(self.own[order.table].as_marked(order.start, order.stop))
+            return raw(self._held[order.owner][order.table].as_marked(order.start, order.stop))
 
     def _reserve(self, owner: int) -> list[RowShard]:
         owners, tables = self.plan.table_owners, self.plan.layout.tables

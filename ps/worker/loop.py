@@ -60,9 +60,8 @@ class TrainingLoop:
         scale = LossScale(*state.get("scale", ())) if spec.precision == "fp16" else None
         loss_sum = LossSum(*state.get("tally", ()))
         optimizers = partial(spec.make_optimizers, length=length)
-        self.shares = Shares(
-            worker.loader, assign, rank, spec.batch_size, spec.forward_rows, spec.seed
-        )
+        self._assign = assign
+        self.shares = self._open_shares(assign)
         self.passes = Passes(replica, worker.forward, spec.objective, loss_sum, scale)
         self.pusher = spec.strategy.pusher(
             WorkerContext(plan, replica, self.passes, exchange, spec.clip_norm, optimizers, state)
@@ -100,6 +99,13 @@ class TrainingLoop:
         self._digests = {"attributes": self._worker.attribute_digests()} if leg.scored else {}
         self.take_weights(leg.end)
 
+    def divide(self, spans: tuple[tuple[float, float], ...]) -> None:
+        self.shares = self._open_shares(msgspec.structs.replace(self._assign, spans=spans))
+
+    def _open_shares(self, assign: Assign) -> Shares:
+        loader, rank, spec = self._worker.loader, self._worker.rank, self._worker.spec
+        return Shares(loader, assign, rank, spec.batch_size, spec.forward_rows, spec.seed)
+
     def take_weights(self, step: int) -> None:
         """Copies the weights after `step` into the model."""
         self._replica.weights.expect(self.pusher.receive(step))
@@ -115,7 +121,9 @@ class TrainingLoop:
         seed = worker.seed(0, self.step)
         scores = Scores(spec.objective, spec.metrics, worker.model)
         size = min(spec.forward_rows, -(-spec.batch_size // self._plan.workers))
-        for index, batch in enumerate(worker.loader.in_order(False, size, seed + 1)):
+        for index, batch in enumerate(
+            worker.loader.in_order(False, self.shares.span, size, seed + 1)
+        ):
             members = partial(self.shares.validating, size, index)
             with using(self._context(Phase.VALIDATION, index, scores.logs, members)) as context:
                 scores.add(worker.forward(batch))

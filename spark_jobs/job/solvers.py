@@ -92,6 +92,8 @@ class SolverJob:
             raise SettingsError(f"solver={name!r} needs `{missing[0]}` under [train]")
         self._own = {key: _CHECKS[key](key, value) for key, value in own.items()}
         self.label = settings["label"] = None if kind.loss == OWN else data.get("label", "label")
+        if settings["mesh"].balance:
+            raise SettingsError("a solver has no use for the mesh's balance: leave it out")
         if (settings["mesh"].mode, settings["mesh"].codec) != ("sync", "none"):
             raise SettingsError("a solver needs exact sums: leave out the mesh's mode and codec")
 

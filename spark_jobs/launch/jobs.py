@@ -43,6 +43,10 @@ class SparkJob:
         except Exception as error:
             raise ClusterError(f"Spark has stopped: {failures.summary(error)}") from None
 
+    def count_running(self) -> int:
+        stages = spark_internals.tagged_stages(self._context, self.tag, slice(None))
+        return sum(stage.numActiveTasks() for stage in stages)
+
     def waits_for_slot(self) -> bool:
         stages = list(spark_internals.tagged_stages(self._context, self.tag, slice(None)))
         return bool(stages) and not any(stage.numActiveTasks() for stage in stages)

@@ -15,12 +15,13 @@ from py4j.protocol import Py4JError
 
 from ps import Mesh, MeshError
 from ps.coordinator.launcher import Report
-from ps.coordinator.world import Lost, Member
-from ps.data.slices import divide
+from ps.coordinator.world import Capacity, Lost, Member
+from ps.data.slices import divide, widen
 from ps.node.ticket import Ticket
 from spark_jobs import failures, spark_internals
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
+from spark_jobs.launch.capacity import CapacityWatch
 from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
 from spark_jobs.launch.jobs import SparkJob, Work, end_all
 from spark_jobs.launch.python import run_task
@@ -45,6 +46,8 @@ class SparkLauncher:
         self._jobs: list[SparkJob] = []
         self._queued = False
         self._looked = (0.0, False)  # when `is_preparing` last asked Spark, and the answer
+        self._counted = (0.0, 0)  # likewise for `count_unplaced`
+        self._capacity = CapacityWatch(self._context, may_grow=mesh.max_workers is not None)
 
     def hosts(self) -> tuple[str, str]:
         return driver_hosts(self._context)
@@ -52,13 +55,19 @@ class SparkLauncher:
     def choose_workers(self, preferred: int | None) -> int:
         return slots.choose_workers(self._context, self._mesh, self._batch_size, preferred)
 
-    def open(self, ticket: Ticket, report: Report) -> None:
+    def open(self, ticket: Ticket, report: Report, widens: bool) -> None:
+        self._widens = widens
         self._ticket = ticket
         self._report = report
 
     def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
+        self._capacity.reset()
         with self._lock:
-            ended = self._cancel(*self._current)
+            ended, self._current = list(self._current.values()), {}
+            for (
+                job
+            ) in ended:  # `_start` gives each the time to end by itself, as its link is closed
+                job.cancelled.set()
             work = partial(self._prepare, workers, servers, incarnation, deal_again)
             self._start(_PREPARE, "rows", work, ended)
 
@@ -73,14 +82,31 @@ class SparkLauncher:
                 self._looked = time.monotonic(), self._queued or self._upstream_is_running()
         return self._looked[1]
 
+    def count_unplaced(self) -> int:
+        if time.monotonic() - self._counted[0] > 0.5:
+            with failures.plain_spark_errors():
+                waiting = sum(job.waits_for_slot() for job in self._nodes())
+            self._counted = time.monotonic(), 0 if self.is_preparing() else waiting
+        return self._counted[1]
+
+    def capacity(self, wanted: int) -> Capacity:
+        with failures.plain_spark_errors():
+            return self._capacity.look(wanted, self._nodes())
+
+    def _nodes(self) -> list[SparkJob]:
+        return [job for rank, job in list(self._current.items()) if rank != _PREPARE]
+
     def close(self) -> None:
+        self._capacity.reset()
         with self._lock:
             self._cancel(_PREPARE)
         end_all(self._jobs)
-        slots.GATE.leave(self)
+        slots.GATE.leave(self._rows)
 
     def _start(self, rank: int, title: str, work: Work, ended: list[SparkJob]) -> None:
         def run(job: SparkJob) -> None:
+            if rank == _PREPARE:
+                end_all(ended)
             try:
                 drop_silent_executors(self._context, ended, self._mesh.heartbeat_timeout)
             except Py4JError as error:  # then Spark's own timeouts must do
@@ -104,7 +130,7 @@ class SparkLauncher:
         try:
             self._queued = True
             available = slots.TaskSlots.of(self._context)
-            slots.GATE.enter(self, workers, servers, available, job.cancelled)
+            slots.GATE.enter(self._rows, workers, servers, available, job.cancelled)
             self._queued = False
             if deal_again:
                 self._rows.deal(job)
@@ -112,7 +138,8 @@ class SparkLauncher:
             self._context.removeJobTag(job.tag)  # or the nodes' jobs would inherit it
             with self._lock:
                 if not job.cancelled.is_set():
-                    self._spans = divide(sizes, [1] * workers)
+                    spans = divide(sizes, [1] * workers)
+                    self._spans = widen(spans) if self._widens else spans
                     for rank in range(workers + servers):
                         self.replace(Member(rank, incarnation))
         except Exception as error:

@@ -105,7 +105,7 @@ def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: 
     servers = mesh.servers or 0
     room = slots.for_workers(servers)
     default = resumed or max(1, min(room, batch_size // _ROWS_PER_WORKER))
-    wanted = mesh.workers or max(default, mesh.min_workers or 1)
+    wanted = mesh.workers or max(min(default, mesh.max_workers or default), mesh.min_workers or 1)
     if not slots.exact or wanted <= room:
         return wanted
     if room >= (mesh.min_workers or mesh.workers or 1):
@@ -123,12 +123,19 @@ class Gate:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._taken: dict[object, tuple[int, int]] = {}
+        self._taken: dict[object, tuple[int, int]] = {}  # workers and servers
+        self._waiting: dict[object, int] = {}  # the slots that each needs, as far as it knows
+
+    def announce(self, fit: object, slots: int) -> None:
+        """Says that a fit has begun, so that no other grows into the slots that it needs."""
+        with self._changed:
+            self._waiting[fit] = slots
 
     def enter(
         self, fit: object, workers: int, servers: int, slots: TaskSlots, give_up: threading.Event
     ) -> None:
         with self._changed:
+            self._waiting[fit] = workers + servers
             while fit not in self._taken and self._taken and not give_up.is_set():
                 all_workers = workers + sum(taken for taken, _ in self._taken.values())
                 all_servers = servers + sum(taken for _, taken in self._taken.values())
@@ -136,14 +143,21 @@ class Gate:
                     break
                 self._changed.wait(0.2)
             self._taken[fit] = workers, servers
+            del self._waiting[fit]
             self._changed.notify_all()
 
     def is_taken(self) -> bool:
         return bool(self._taken)
 
+    def claims(self) -> tuple[int, int]:
+        """The slots of all fits that have been admitted, and of all that wait."""
+        with self._changed:
+            return sum(map(sum, self._taken.values())), sum(self._waiting.values())
+
     def leave(self, fit: object) -> None:
         with self._changed:
             self._taken.pop(fit, None)
+            self._waiting.pop(fit, None)
             self._changed.notify_all()
 
 

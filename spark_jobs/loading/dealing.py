@@ -20,6 +20,7 @@ from ps import Mesh
 from spark_jobs import failures, spark_internals
 from spark_jobs.launch.jobs import SparkJob, run_in_foreground
 from spark_jobs.launch.python import run_task
+from spark_jobs.launch.slots import GATE
 from spark_jobs.loading.blocks import SLICES, merge_summaries
 from spark_jobs.loading.source import Identity, Source
 from spark_jobs.loading.summary import Summary
@@ -78,6 +79,7 @@ class DealtRows:
     def load(self, sources: Sequence[Source], show: Callable[[int, int], None]) -> None:
         """Deals the rows, unless an earlier fit has. `show` gets the rows and bytes so far."""
         self._sources = sources
+        GATE.announce(self, (self._mesh.workers or 1) + (self._mesh.servers or 0))
         with failures.plain_spark_errors():
             identity = [source.identify() for source in sources]
             if not self._reuse(identity):
@@ -91,7 +93,7 @@ class DealtRows:
         self._keep([None])
         may_read_files, failed = True, 0
         while not job.cancelled.is_set():
-            self.close()
+            self._release()
             try:
                 self._shuffle = shuffle = _Shuffle(self._sources, self._progress, may_read_files)
                 if shuffle.rdd.getNumPartitions() > SLICES:  # else Spark found nothing to deal
@@ -110,6 +112,10 @@ class DealtRows:
             may_read_files = False
 
     def close(self) -> None:
+        GATE.leave(self)
+        self._release()
+
+    def _release(self) -> None:
         shuffle, self._shuffle = self._shuffle, None
         if shuffle:
             shuffle.release()
@@ -120,7 +126,7 @@ class DealtRows:
             for shuffle in found:
                 shuffle.users += 1
         if found:
-            self.close()
+            self._release()
             self._shuffle = found[0]
         return bool(found)
 

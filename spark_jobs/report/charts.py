@@ -85,6 +85,17 @@ class Charts:
 
     def speeds(self) -> Iterator[Chart]:
         yield from self._chart("Rows a second", self._ratios("seconds", rows="rows"), 0)
+        if (
+            len(
+                {
+                    record.get("workers")
+                    for _, record in self._records
+                    if number(record.get("workers"))
+                }
+            )
+            > 1
+        ):
+            yield from self._chart("Workers", self._series("workers"), 0)
         sent = self._ratios("steps", exchange="bytes_sent", snapshots="snapshot_bytes")
         yield from self._chart("Bytes sent a step", sent, 0)
         for title, key in (("Staleness", "staleness"), ("Gradient age", "gradient_age")):

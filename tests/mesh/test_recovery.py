@@ -240,7 +240,7 @@ def test_with_no_slot_it_goes_on_with_fewer_workers(tmp_path, caplog):
     mesh = {"min_workers": 2, "start_timeout": 0.5}
     fitted = run(layer, launcher=NoSpare(ROWS, 3), mesh=mesh)
     assert "going on with workers=2" in caplog.text
-    assert "from the checkpoint at the end of epoch" in caplog.text
+    assert "resized from 3 to 2 workers" in caplog.text
     assert [record["rows"] for record in fitted.history] == [200] * 4
     assert fitted.history[-1]["val_loss"] == pytest.approx(
         undisturbed().history[-1]["val_loss"], abs=0.05

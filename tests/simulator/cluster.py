@@ -5,7 +5,7 @@ from collections import Counter
 
 from ps import messages as m
 from ps.coordinator.machine import Coordinator
-from ps.coordinator.world import Lost, Member, Recalled, Received, Schedule, Tick, Written
+from ps.coordinator.world import Capacity, Lost, Member, Recalled, Received, Schedule, Tick, Written
 from ps.mesh import topology_of
 from ps.state.progress import Progress
 from tests.simulator.clock import Clock
@@ -27,6 +27,9 @@ class Cluster:
         self.nodes = {}
         self.broken = set()
         self.withheld = 0  # so many launches will find no slot
+        self.unplaced = set()  # the ranks that have found none
+        self.offer = Capacity()
+        self.slow = None  # a rank
         self.driver = 0
         self.start_driver()
         self.tick()
@@ -69,6 +72,14 @@ class Cluster:
     def withhold_slot(self, node):
         self.withheld += 1
         self.crash(node)
+
+    def free_slots(self, count):
+        self.note("free slots", count)
+        self.offer = Capacity(spare=count)
+
+    def decommission(self):
+        self.note("decommission", 1)
+        self.offer = Capacity(spare=-1, leaving=1)
 
     def restart_driver(self):
         self.note("driver restart", self.driver)
@@ -142,6 +153,7 @@ class Cluster:
         for node in self.nodes.values():
             node.alive = False
         self.nodes, self.workers, self.withheld = {}, workers, 0
+        self.unplaced, self.offer = set(), Capacity()
         for rank in range(workers + topology_of(self.schedule.mesh).servers):
             self.replace(Member(rank, incarnation))
 
@@ -152,12 +164,19 @@ class Cluster:
 
         if self.withheld and self.workers > 1:
             self.withheld -= 1
+            self.unplaced.add(member.rank)
             self.note("no slot", member)
         else:
             self.clock.after(self.random.uniform(0, 2), boot)
 
     def is_preparing(self):
         return False
+
+    def count_unplaced(self):
+        return len(self.unplaced)
+
+    def capacity(self, wanted):
+        return self.offer
 
     def assembled(self, plan, seats):
         pass
@@ -193,7 +212,7 @@ class Cluster:
 
         return Recalled(progress, None, part)
 
-    def write_checkpoint(self, snapshot, progress, plan, row_counts):
+    def write_checkpoint(self, snapshot, progress, plan, row_counts, holders):
         self.store(self.driver, snapshot, "manifest", (progress, plan, row_counts))
 
     def merge_buffers(self, buffers):
@@ -215,4 +234,6 @@ class Cluster:
 
     def notice(self, text):
         self.fired["from a snapshot"] += "from the snapshot" in text
+        self.fired["resized"] += text.startswith("resized")
+        self.fired["balanced"] += text.startswith("rows are divided anew")
         self.log.append(f"{self.clock.now:8.3f}  {text}")

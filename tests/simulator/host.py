@@ -5,6 +5,7 @@ import torch
 from ps import messages as m
 from ps.codecs.feedback import Coder
 from ps.coordinator.processes import even_spans
+from ps.data.slices import Span, widen
 from ps.exchange.exchange import Exchange
 from ps.mesh import strategy_of
 from ps.node.machine import Node
@@ -22,8 +23,10 @@ class Host:
         self.cluster = cluster
         self.member = member
         self.rank = member.rank
-        self.span = even_spans(SLICES, workers)[self.rank] if self.rank < workers else None
-        self.rows = self.span and self.span.rows(dict(enumerate(cluster.sizes)))
+        spans = even_spans(SLICES, workers)
+        spans = widen(spans) if cluster.schedule.mesh.balance else spans
+        self.span = spans[self.rank] if self.rank < workers else None
+        self.rows = None
         self.alive = True
         self.generation = 0
         self.training = None
@@ -33,11 +36,10 @@ class Host:
 
     def on_order(self, order, payload):
         if isinstance(order, m.Welcome):
-            loaded = m.Loaded(
-                {i: m.RowCounts(self.cluster.sizes[i]) for i in self.span.slices}
-                if self.span
-                else {}
-            )
+            loaded = m.Loaded({})
+            if span := self.span:
+                counts = {i: m.RowCounts(self.cluster.sizes[i]) for i in span.slices}
+                loaded = m.Loaded(counts, span=span)
             self.cluster.clock.after(self.cluster.random.uniform(0, 1), self.report, loaded)
         else:
             self.node.on_order(order, payload)
@@ -72,6 +74,7 @@ class Host:
 
     def restore(self, assign, order, part, rows):
         self.training = Training(self, assign.plan, order.step, part)
+        self.training.divide(assign)
         return self.training
 
 
@@ -141,7 +144,15 @@ class Training:
 
     def summarise(self, leg):
         rows = self.rows_trained
-        return m.Trained(self.host.generation, m.LossSum(rows, 0, rows), 0), b""
+        slowness = 3 if self.host.rank == self.cluster.slow else 1
+        busy = {"compute": len(self.host.rows) * slowness / 1000} if self.host.span else {}
+        return m.Trained(self.host.generation, m.LossSum(rows, 0, rows), 0, {}, busy), b""
+
+    def divide(self, order):
+        if span := self.host.span:
+            own = Span(*order.spans[self.host.rank])
+            assert span.start <= own.start <= own.stop <= span.stop, "rows that are not loaded"
+            self.host.rows = own.rows(dict(enumerate(self.cluster.sizes)))
 
     def validate(self, untrained):
         return b""

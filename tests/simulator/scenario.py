@@ -28,6 +28,8 @@ def scenario(seed):
     mesh = Mesh(
         workers=workers,
         min_workers=1,
+        max_workers=workers + seed % 3,
+        balance=seed % 5 == 0,
         replicas=dice.randint(1, 3),
         max_failures=100,
         start_timeout=10,
@@ -40,6 +42,7 @@ def scenario(seed):
         mesh, workers, shapes, batch_size=8, epochs=3, pace=pace, validate_every=every
     )
     cluster = Cluster(seed, schedule, rows=dice.randint(1, 80), clip_norm=dice.choice([None, 1.0]))
+    cluster.slow = dice.randrange(workers)
     moment = 0.0
     for _ in range(dice.randint(0, 8)):
         moment += dice.choice([0, 0.05, 1, 4, 8]) * dice.random()  # often in another's recovery
@@ -57,6 +60,8 @@ def strike(cluster, dice):
         lambda: cluster.cut_off(node),
         lambda: cluster.break_link(node, other),
         cluster.restart_driver,
+        lambda: cluster.free_slots(dice.randint(1, 2)),
+        cluster.decommission,
     ]
     if not cluster.fired["no slot"] and not cluster.withheld:
         faults.append(lambda: cluster.withhold_slot(node))

@@ -11,8 +11,14 @@ from tests.simulator.scenario import layout, simulate
 
 def test_no_batch_is_lost_or_applied_twice_and_every_run_ends():
     fired = sum((simulate(seed).fired for seed in range(400)), Counter())
-    faults = ["crash", "cut off", "broken link", "no slot", "driver restart"]
-    ways_back = ["from a snapshot", "from a checkpoint", "with other workers"]
+    faults = ["crash", "cut off", "broken link", "no slot", "driver restart", "decommission"]
+    ways_back = [
+        "from a snapshot",
+        "from a checkpoint",
+        "with other workers",
+        "resized",
+        "balanced",
+    ]
     assert all(fired[kind] >= 10 for kind in [*faults, *ways_back, "at the bound"]), fired
 
 

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from ps import ClusterError, DataError, Mesh, SettingsError, TrainingError
+from ps.coordinator.resizing import Resizer
 from spark_jobs import Trainer
 from tests.support.faults import Saboteur, eventually, fragile, is_gone
 from tests.support.mesh import assert_close, assert_same_bits, classes, mlp, plain, sgd
@@ -247,3 +249,21 @@ def test_two_cpus_a_task_halve_the_workers_and_double_their_threads(tmp_path):
     options = ["--master", "local[4]", *confs("spark.task.cpus=2")]
     run("spark-submit", *options, "job.py", cwd=tmp_path, path=[ROOT])
     assert [path.name.split("-")[2] for path in tmp_path.glob("threads-*")] == ["2", "2"]
+
+
+def test_a_fit_grows_into_free_slots_and_yields_them_to_another(spark, monkeypatch):
+    monkeypatch.setattr(Resizer, "launched", lambda *_: None)  # as if a move cost nothing
+    rows, others = frame(spark, classes()), []
+
+    def watch(record, run):
+        if record["workers"] == 4 and not others:
+            others.append(pool.submit(trainer(workers=2).fit, rows))
+        if others and others[0].done():
+            run.stop()
+
+    with ThreadPoolExecutor() as pool:
+        job = {"epochs": 100_000, "callbacks": [watch], "mesh": Mesh(workers=2, max_workers=4)}
+        history = Trainer(model=mlp(), loss="cross_entropy", **job).fit(rows).history
+    assert [count for count, _ in groupby(r["workers"] for r in history)][:3] == [2, 4, 2]
+    assert others[0].result().history[0]["workers"] == 2
+    assert_idle(spark)

@@ -2,13 +2,16 @@
 
 import json
 import re
+import signal
 
+import psutil
 import pytest
 
-from spark_jobs import load
+from ps import Mesh
+from spark_jobs import Trainer, load
 from tests.spark.test_failures import fit
 from tests.support.faults import Saboteur, fragile
-from tests.support.mesh import assert_same_bits, classes
+from tests.support.mesh import assert_close, assert_same_bits, classes, mlp
 from tests.support.spark import event_log, events, frame
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow, pytest.mark.timeout(400)]
@@ -117,3 +120,75 @@ def test_dynamic_allocation_from_no_executors(spark, cluster, tmp_path):
     assert min(added) > first_job, "executors came only when tasks asked for them"
     assert [record["recoveries"] for record in result.history] == [0] * 5
     assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)
+
+
+ELASTIC = """
+import json, os, sys
+from pyspark.sql import SparkSession
+from ps.coordinator.resizing import Resizer
+from tests.spark.test_launch import *
+
+def watch(record, run):
+    print("workers:", record["workers"], flush=True)
+    time.sleep(0.2)
+    if os.path.exists("stop"):
+        run.stop()
+
+Resizer.launched = lambda *_: None  # as if a move cost nothing
+rows = frame(SparkSession.builder.getOrCreate(), classes()).repartition(4)
+job = {"loss": "cross_entropy", "batch_size": 32, "callbacks": [watch], "run_dir": "run"}
+Trainer(model=mlp(), epochs=10_000, mesh=Mesh(**json.loads(sys.argv[1])), **job).fit(rows)
+"""
+
+
+def start_elastic(cluster, settings, **mesh):
+    (cluster.private / "job.py").write_text(ELASTIC)
+    return cluster.start("spark-submit", "job.py", json.dumps(mesh), settings=settings)
+
+
+def wait_for_workers(command, count):
+    seen = len(command.output)
+    command.wait_for(lambda: f"workers: {count}" in command.output[seen:])
+
+
+def assert_the_weights_of_one_worker(spark, cluster, command):
+    (cluster.private / "stop").touch()
+    assert command.wait() == 0, command.output[-5000:]
+    result = load(cluster.private / "run", model=mlp)
+    job = {"loss": "cross_entropy", "batch_size": 32, "epochs": len(result.history)}
+    alone = Trainer(model=mlp(), mesh=Mesh(workers=1), **job).fit(frame(spark, classes()))
+    assert_close(result.model, alone.model, 1e-3)
+
+
+def test_an_executor_is_lost_another_comes_and_one_is_decommissioned(spark, cluster):
+    settings = ["spark.decommission.enabled=true", "spark.executor.cores=1"]
+    workers = [cluster.add_worker(host) for host in cluster.hosts[:2]]
+    command = start_elastic(cluster, settings, workers=2, min_workers=1)
+    wait_for_workers(command, 2)
+    workers[0].kill()
+    wait_for_workers(command, 1)
+    added = cluster.add_worker(cluster.hosts[2])
+    wait_for_workers(command, 2)
+    children = psutil.Process(added.process.pid).children(recursive=True)
+    (executor,) = (each for each in children if each.name() == "java")
+    executor.send_signal(signal.SIGPWR)
+    command.wait_for(lambda: command.output.count("resized from") >= 3)
+    assert_the_weights_of_one_worker(spark, cluster, command)
+    assert "found no slot; going on with workers=1" in command.output
+    assert "Spark is decommissioning the executor of 1" in command.output
+    replayed = re.findall(r"resized from .* with about (\d+) steps", command.output)
+    assert int(replayed[0]) <= 7, "there is a checkpoint at each epoch's end"
+    assert replayed[1:3] == ["0", "0"]
+
+
+def test_it_grows_under_dynamic_allocation(spark, cluster):
+    for host in cluster.hosts[:2]:
+        cluster.add_worker(host)
+    dynamic = ["enabled=true", "shuffleTracking.enabled=true", "maxExecutors=2"]
+    settings = [f"spark.dynamicAllocation.{setting}" for setting in dynamic]
+    command = start_elastic(
+        cluster, [*settings, "spark.executor.cores=1"], workers=1, max_workers=2
+    )
+    wait_for_workers(command, 2)
+    assert_the_weights_of_one_worker(spark, cluster, command)
+    assert "resized from 1 to 2 workers" in command.output

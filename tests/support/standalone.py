@@ -29,7 +29,7 @@ class Standalone:
 
     def add_worker(self, host, cores=1, **environment):
         options = ["--cores", cores, "--memory", "2g", "--work-dir", self._folder / host.name]
-        self._daemon(host, "worker.Worker", *options, self.url, **environment)
+        return self._daemon(host, "worker.Worker", *options, self.url, **environment)
 
     def start(self, program, *arguments, settings=()):
         """Spark's options come before `arguments` for `spark-submit`, and otherwise after."""

@@ -89,7 +89,7 @@ class Run:
 
     def finished(self, checkpoint: Folder) -> None:
         """Notes a finished checkpoint, and prunes. Keeps the newest few, the newest from an
-        epoch's end (it suits any worker count), and early stopping's best for each of those."""
+        epoch's end (it suits any rows), and early stopping's best for each of those."""
         self._verified.add(checkpoint)
         intact = {name: found.manifest.progress for name, found in self._newest_first()}
         self._newest = next(iter(intact.values()), None)

@@ -223,7 +223,10 @@ class TrainSpec:
         names = [each.name for each in self.layout.parameters + self.layout.tables]
         trained = {id(self.model.get_parameter(name)) for name in names}
         state = self.model.state_dict(keep_vars=True)
+        tied = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        tied -= {name for name, _ in self.model.named_parameters()}  # their second names
         fixed = {k: v for k, v in state.items() if isinstance(v, Tensor) and id(v) not in trained}
+        fixed = {name: tensor for name, tensor in fixed.items() if name not in tied}
         return fixed | _beyond_state_dict(read_untrained(self.model))
 
 

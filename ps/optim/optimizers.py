@@ -1,6 +1,5 @@
 """The user's optimizers and schedulers, made to step any subset of the parameters."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +42,7 @@ class Optimizers:
         names = {parameter: name for name, parameter in model.named_parameters()}
         for each in self._all:
             skip_capture_check(each)
+            setattr(each, SCHEDULER_FLAG, True)  # a scheduler cannot see our steps, and would warn
         self._groups = [
             (group, {names[p] for p in group["params"] if is_dense(p)})
             for each in self._all
@@ -153,12 +153,7 @@ class Optimizers:
         while every_step and self._scheduled_steps < steps:
             self._scheduled_steps += 1
             for each in every_step:
-                if self._scheduled_steps > 1:
-                    each.step()
-                    continue
-                with warnings.catch_warnings():  # it cannot see our optimizer steps
-                    warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-                    each.step()
+                each.step()
         if self._groups and (rate := self._groups[0][0].get("lr")) is not None:
             self._rates[steps] = float(rate)
 

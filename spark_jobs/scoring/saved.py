@@ -68,9 +68,10 @@ def load(
 ) -> TrainedModel:
     found = _describe(folder)
     weights = {plain_name(name): each for name, each in _map_weights(folder, found).items()}
-    rest = Rest({}, {}, {}, [])
+    rest = Rest({}, {}, {}, [], {})
     if REST in found.checksums:
         rest = Rest(*unpack(b"".join(_checked(folder, REST, found))))
+    weights |= {name: weights[first] for name, first in rest.tied.items()}
     if rest.unstored and model is not None:
         log.warning(
             "%s is stored only with the model's code, so it stays as it is in the model given",

@@ -12,6 +12,7 @@ from ps.state.packing import pack
 from ps.torch_internals import own_buffers
 
 _COMPILED = "_orig_mod."  # where `torch.compile` keeps the module that it wraps
+_LARGE_BYTES = 16 << 20
 
 
 class Rest(NamedTuple):
@@ -21,6 +22,7 @@ class Rest(NamedTuple):
     buffers: dict[str, Tensor]  # those that are not persistent
     strides: dict[str, tuple[int, ...]]  # of tensors in another layout, such as channels_last
     unstored: list[str]  # what only a pickle can hold
+    tied: dict[str, str]  # the names that are left out of the weights, and what each stands for
 
 
 def plain_name(name: str) -> str:
@@ -29,12 +31,18 @@ def plain_name(name: str) -> str:
 
 
 def split_state(model: nn.Module) -> tuple[dict[str, Tensor], Rest]:
-    """Tied weights stand under each of their names, as `load_state_dict` expects."""
+    """Tied weights stand under each name, as `load_state_dict` expects, unless large and frozen."""
     state = {plain_name(name): value for name, value in model.state_dict().items()}
     weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     buffers = {plain_name(name): each for name, each in model.named_buffers(remove_duplicate=False)}
     others = {name: value for name, value in (buffers | state).items() if name not in weights}
-    rest = Rest({}, {}, {}, [])
+    rest = Rest({}, {}, {}, [], {})
+    first_names: dict[nn.Parameter, str] = {}
+    for given, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(parameter, name := plain_name(given))
+        spared = not parameter.requires_grad and parameter.nbytes > _LARGE_BYTES
+        if spared and first != name and {first, name} <= weights.keys():
+            rest.tied[name] = first
     for name, value in others.items():
         if _can_pack(value):
             (rest.extra if name in state else rest.buffers)[name] = value
@@ -44,7 +52,7 @@ def split_state(model: nn.Module) -> tuple[dict[str, Tensor], Rest]:
         dense = tensor.layout == torch.strided and not tensor.is_contiguous()
         if dense and torch.empty_like(tensor, device="meta").stride() == tensor.stride():
             rest.strides[name] = tensor.stride()
-    return weights, rest
+    return {name: each for name, each in weights.items() if name not in rest.tied}, rest
 
 
 def put_state(model: nn.Module, weights: Mapping[str, Tensor], rest: Rest, trusted: bool) -> None:

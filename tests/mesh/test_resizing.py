@@ -118,7 +118,7 @@ def test_an_executor_that_is_decommissioned_is_left_with_nothing_to_replay(caplo
     assert [(r["workers"], r["recoveries"]) for r in history] == [(3, 0), (2, 0), (2, 0)]
     assert re.search(r"from 3 to 2 workers in .* step 15, with about 0 steps", caplog.text)
     assert ("keep their own state" in caplog.text) == bool(mesh)
-    assert history[-1]["val_loss"] < history[0]["val_loss"]
+    assert history[-1]["val_loss"] < 0.8  # it begins at 1.1
 
 
 def test_a_fit_that_is_nearly_over_does_not_grow(monkeypatch):

@@ -44,7 +44,8 @@ def measure(rows) -> str:
     planned = describe_plan(trainer._spec, 1e9)["nodes"][0]["memory_bytes"] / 1e6
     return (
         f"weights {weights:.0f} MB; the driver's peak above idle is "
-        f"{(peaks.own - idle) / weights:.2f}x that; a worker's peak {peaks.child:.0f} MB, and `psmesh plan` says {planned:.0f}"
+        f"{(peaks.own - idle) / weights:.2f}x that; a worker's peak {peaks.child:.0f} MB, "
+        f"and `psmesh plan` says {planned:.0f}"
     )
 
 

@@ -1,8 +1,9 @@
 """Checks of single settings. Each names the setting, its value and what is allowed."""
 
 import difflib
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 
 from ps.errors import SettingsError
@@ -40,3 +41,12 @@ def keywords(owner: str, given: Collection[str], known: Collection[str]) -> None
     for name in given:
         if name not in known:
             raise unknown(f"{owner} setting", name, known)
+
+
+def takes(function: Callable[..., object], count: int) -> bool:
+    """Can it be called with so many arguments? A builtin with no signature is trusted."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)
+    return True

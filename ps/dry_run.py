@@ -22,7 +22,7 @@ from ps.plan.placement import make_plan
 from ps.spec import TrainSpec
 from ps.state.packing import pack, unpack
 from ps.state.parts import State
-from ps.state.progress import Record, add_logged, means, points_of
+from ps.state.progress import Record, add_logged, means, of_validation, points_of
 from ps.step.metrics import Scores
 from ps.tables.blocks import deal, first_blocks
 from ps.tables.layers import put_tables
@@ -72,7 +72,7 @@ def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
         record, untrained = _train(training, steps, steps_per_epoch(sum(sizes), spec.batch_size))
         scores = Scores(spec.objective, spec.metrics, spec.model)
         validated = scores.merge([training.validate(untrained)])
-        record |= {f"val_{name}": value for name, value in validated.items()}
+        record |= of_validation(validated)
         record["skipped"] = sum(each.skipped for each in counts)
         assemble(result, State.join([unpack(training.state(steps))], plan))
     tables = enumerate(spec.layout.tables)

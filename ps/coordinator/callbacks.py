@@ -1,13 +1,12 @@
 """Calls the user's callbacks, and stores what they must remember if the run is resumed."""
 
-import inspect
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
+from ps import checks
 from ps.errors import SettingsError, StorageError
 from ps.state.checkpoint import checksum
 from ps.state.packing import pack, unpack
@@ -40,13 +39,11 @@ class RunHandle:
 
 
 def takes_run(callback: Callable[..., object]) -> bool:
-    with suppress(ValueError):  # a builtin with no signature
-        parameters = inspect.signature(callback).parameters.values()
-        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-        if len(required) > 2:
-            raise SettingsError(f"a callback takes (record) or (record, run), unlike {callback!r}")
-        return len(required) == 2
-    return False
+    if checks.takes(callback, 1):
+        return False
+    if not checks.takes(callback, 2):
+        raise SettingsError(f"a callback takes (record) or (record, run), unlike {callback!r}")
+    return True
 
 
 class Callbacks:
@@ -60,7 +57,7 @@ class Callbacks:
         limits: object,
         read_model: Callable[[], nn.Module],
     ) -> None:
-        """A run that a callback has stopped goes on only under other `limits`."""
+        """A run that a callback has stopped goes on only under other `limits`, or without it."""
         self._functions = functions
         self._run = run
         self._limits = repr(limits)
@@ -87,7 +84,7 @@ class Callbacks:
         except (StorageError, TypeError, ValueError) as error:
             self._stored = {}
             log.warning("%s is damaged, so callbacks start afresh: %s", CALLBACKS, error)
-        if self._stored.get("limits") == self._limits:
+        if self.show_weights and self._stored.get("limits") == self._limits:
             self._stopped_at = self._stored["stopped_at"]
 
     def resume(self, history: Sequence[Record]) -> None:

@@ -19,7 +19,7 @@ from ps.mesh import strategy_of
 from ps.messages import Payload
 from ps.plan.model import Plan
 from ps.plan.placement import choose_replicas
-from ps.state.progress import Progress, Record, find_score, means, points_of
+from ps.state.progress import Progress, Record, find_score, means, of_validation, points_of
 
 _POINTS = 100  # of the curves of a short run
 _LONGEST_STRIDE = 100
@@ -243,7 +243,7 @@ class Epochs:
             **{f"{name}_mean": gauge.total / gauge.count for name, gauge in done.gauges.items()},
             **{f"{name}_max": gauge.most for name, gauge in done.gauges.items()},
             **means(done.logged),
-            **{f"val_{name}": value for name, value in scores.items()},
+            **of_validation(scores),
         }
         advice = advise(self._schedule.mesh, self._plan.workers, record, done.busiest)
         if advice and not self._told.advised and not self._plan.layout.statistics:

@@ -45,7 +45,7 @@ class Loader:
         self._forks = forks
         self._feed = feed
         self._partition = partition
-        self._window: tuple[Runs, Columns] | None = None
+        self._window: tuple[tuple[bool, Runs], Columns] | None = None
         self._child = self._fork()
         self._device = device
         self._side = open_side_stream(device)
@@ -62,15 +62,15 @@ class Loader:
             return self._ahead(iter(requests))
         return map(self._make, requests)
 
-    def rows_before(self, span: Span) -> int:
-        """The training rows in the spool that come before this span's first slice."""
-        slices = self._partition.training.slices
+    def rows_before(self, training: bool, span: Span) -> int:
+        """The rows in the spool that come before this span's first slice."""
+        slices = self._spool(training).slices
         return sum(rows for number, rows in slices.items() if number < span.slices.start)
 
-    def in_order(self, training: bool, span: Span, size: int, seed: int) -> Iterator[Batch]:
+    def in_order(self, training: bool, span: Span, size: int) -> Iterator[Batch]:
         own = span.rows(self._spool(training).slices)
         runs = ((start, min(start + size, own.stop)) for start in own[::size])
-        return self.batches(Request(training, seed + run[0], (run,)) for run in runs)
+        return self.batches(Request(training, run[0], (run,)) for run in runs)
 
     def _ahead(self, requests: Iterator[Request]) -> Iterator[Batch]:
         waiting = deque(map(self._start, islice(requests, _AHEAD)))
@@ -124,9 +124,10 @@ class Loader:
         spool = self._spool(request.training)
         if request.rows is None:
             return self._feed(spool.read(request.runs), request.training)
-        if not self._window or self._window[0] != request.runs:
+        key = request.training, request.runs
+        if not self._window or self._window[0] != key:
             self._window = None  # so that the next can have its memory
-            self._window = request.runs, spool.read(request.runs)
+            self._window = key, spool.read(request.runs)
             spool.prefetch(request.next_runs)
         return self._feed(take_rows(self._window[1], request.rows), request.training)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.data.batches import EpochOrder, step_seed
+from ps.data.batches import EpochOrder, step_seed, steps_per_epoch
 from ps.data.feed import Batch
 from ps.data.loader import Loader, Request
 from ps.data.slices import Span
@@ -40,29 +40,36 @@ class Shares:
         batch_size: int,
         forward_rows: int,
         seed: int,
+        training: bool = True,
     ) -> None:
-        """A forward pass takes at most `forward_rows`."""
+        """A forward pass takes at most `forward_rows`. Validation rows are batched as training
+        rows are, so that neither kind of batch depends on the workers."""
         self._loader = loader
-        self._assign = assign
-        self._rows = sum(assign.rows)
+        self._training = training
+        self._sizes = sizes = assign.rows if training else assign.validation_rows
+        self._spans = assign.spans
+        self._span = span = Span(*assign.spans[rank])
+        self._rows = sum(sizes)
         self._rank = rank
         self._batch_size = batch_size
         self._forward_rows = forward_rows
         self._seed = seed
-        self.span = span = Span(*assign.spans[rank])
-        self._order_of = partial(EpochOrder, assign.rows, assign.windows, span, batch_size, seed)
+        windows = -(-assign.windows * self._rows // sum(assign.rows))
+        self._order_of = partial(EpochOrder, sizes, windows, span, batch_size, seed)
         self._order: EpochOrder | None = None
         self._upcoming: Iterator[Batch] = iter(())
+        self.steps = steps_per_epoch(self._rows, batch_size)
         self.seconds = 0.0  # spent waiting for batches
 
     def take(self, epoch: int, step: int) -> Share:
+        loader, training = self._loader, self._training
         if self._batch_size == ALL_ROWS:
-            self._upcoming = self._loader.in_order(True, self.span, self._forward_rows, seed=0)
+            self._upcoming = loader.in_order(training, self._span, self._forward_rows)
             rows = len(self._places[self._rank])
             return Share(epoch, step, self._batches(rows), rows, self._rows, list)
         if self._order is None or self._order.epoch != epoch:
-            self._order = self._order_of(epoch, self._loader.rows_before(self.span))
-            self._upcoming = self._loader.batches(self._requests(self._order, step))
+            self._order = self._order_of(epoch, loader.rows_before(training, self._span))
+            self._upcoming = loader.batches(self._requests(self._order, step))
         own = self._order.rows(step)
         rows, count = len(own.rows), partial(self._order.count, own)
 
@@ -71,20 +78,9 @@ class Shares:
 
         return Share(epoch, step, self._batches(rows), rows, count(range(self._rows)), find_workers)
 
-    def validating(self, size: int, index: int) -> list[int]:
-        """The workers that have a validation batch of this number, if each takes `size` rows."""
-        return [rank for rank, places in enumerate(self._held) if len(places) > size * index]
-
     @cached_property
     def _places(self) -> list[range]:
-        return self._divided(self._assign.rows)
-
-    @cached_property
-    def _held(self) -> list[range]:
-        return self._divided(self._assign.validation_rows)
-
-    def _divided(self, sizes: tuple[int, ...]) -> list[range]:
-        return [Span(*span).rows(dict(enumerate(sizes))) for span in self._assign.spans]
+        return [Span(*span).rows(dict(enumerate(self._sizes))) for span in self._spans]
 
     def _batches(self, rows: int) -> Iterator[Batch]:
         for _ in range(0, rows, self._forward_rows):
@@ -99,7 +95,7 @@ class Shares:
             seed = step_seed(self._seed, order.epoch, step, self._rank)
             own = order.rows(step)
             for number, rows in enumerate(self._split(own.rows), 1):
-                yield Request(True, seed + number, own.runs, rows, own.next_runs)
+                yield Request(self._training, seed + number, own.runs, rows, own.next_runs)
 
     def _split(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         passes = -(-len(rows) // self._forward_rows)

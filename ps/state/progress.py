@@ -134,6 +134,11 @@ def points_of(answers: Sequence[Trained]) -> list[Record]:
     return points
 
 
+def of_validation(scores: Record) -> Record:
+    """Under their keys in a record. Lightning's modules often log a name such as `val/loss`."""
+    return {name if name.startswith("val/") else f"val_{name}": v for name, v in scores.items()}
+
+
 def find_score(record: Record, name: str, user: str) -> Any:
     """A value that `user` watches. A Lightning module names it without our `val_`."""
     for key in (name, f"val_{name}"):

@@ -46,10 +46,10 @@ class EarlyStopping:
     def among(self, higher_is_better: Mapping[str, bool | None]) -> "EarlyStopping":
         """A copy with `mode` filled in, given the scores that records will hold."""
         if self.monitor not in higher_is_better and isinstance(self.monitor, str):  # a logged value
-            if self.mode or self.monitor.endswith("_loss"):
+            if self.mode or self.monitor.endswith(("_loss", "/loss")):
                 return replace(self, mode=self.mode or "min")
             unknown = checks.unknown("monitor", self.monitor, higher_is_better)
-            raise SettingsError(f"{unknown}. For a value that the model logs, give mode too")
+            raise SettingsError(f"{unknown} (for a value that the model logs, give mode too)")
         higher = higher_is_better[checks.one_of("monitor", self.monitor, higher_is_better)]
         if self.mode is None and higher is None:
             raise SettingsError(f"give EarlyStopping mode='min' or mode='max' for {self.monitor}")

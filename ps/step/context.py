@@ -38,6 +38,8 @@ class Logs:
         self.metrics: dict[str, str] = {}  # by name: the path of a torchmetrics layer in the model
 
     def add(self, name: str, value: Tensor | float, weight: float) -> None:
+        if isinstance(value, Tensor) and not value.numel():
+            return
         mean = value.detach().double().mean() if isinstance(value, Tensor) else float(value)
         total, before = self._sums.get(name, (0.0, 0.0))
         self._sums[name] = total + mean * weight, before + weight
@@ -84,7 +86,7 @@ def using(context: Context) -> Iterator[Context]:
 @outside_compiled_code
 def log(name: str, value: Tensor | float) -> None:
     """Adds `name` to the record, or `val_name` in validation: the mean over rows and workers."""
-    if name in RECORD_KEYS:
+    if isinstance(name, str) and name in RECORD_KEYS:
         raise SettingsError(f"ps.log cannot take the name {name!r}, which every record has")
     log_value(name, value, None)
 

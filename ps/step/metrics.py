@@ -6,6 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ps import checks
+from ps.data.feed import map_tensors
 from ps.errors import SettingsError
 from ps.messages import Logged, Payload
 from ps.state.packing import pack, unpack
@@ -49,6 +51,8 @@ def name_metrics(
             raise SettingsError(
                 f"a metric must be a name, a torchmetrics object or a function, not {metric!r}"
             )
+        elif is_function(metric) and not checks.takes(metric, 2):
+            raise SettingsError(f"the metric {name} must be a function f(output, label)")
         elif is_function(metric) and not isinstance(metrics, Mapping):
             raise SettingsError(f"name a function among the metrics: {{'name': {metric!r}}}")
         if name in named or name == "loss":
@@ -100,12 +104,13 @@ class _Named:
 
 
 class _Function:
-    """It returns what a loss may: a mean over the rows, a value for each, or (sum, count)."""
+    """It returns what a loss may: a mean or a sum over the rows, a value for each, or (sum, count)."""
 
     def __init__(self, name: str, function: Any) -> None:
         self._name = name
         self._function = function
         self._total = self._count = 0.0
+        self._sums: bool | None = None  # its one number is a sum. Unknown while that is 0
 
     def add(self, outcome: Outcome) -> None:
         value, count = self._function(outcome.output, outcome.label), float(outcome.rows)
@@ -114,13 +119,27 @@ class _Function:
                 total, count = map(float, value)
             else:
                 values = torch.as_tensor(value).double()
-                total = float(values.mean()) * count
+                is_sum = not values.dim() and self._is_sum(outcome, float(values))
+                total = float(values.mean()) * (1 if is_sum else count)
         except (TypeError, ValueError, RuntimeError):
             raise SettingsError(
                 f"the metric {self._name} gave a {type(value).__name__}: it must give the batch's "
                 "mean, one value a row, or (sum, count)"
             ) from None
         self._total, self._count = self._total + total, self._count + count
+
+    def _is_sum(self, outcome: Outcome, value: float) -> bool:
+        """A sum doubles when each row is there twice."""
+
+        def twice(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor, tensor]) if tensor.shape[:1] == (outcome.rows,) else tensor
+
+        if self._sums is None and value:
+            self._sums = False
+            with suppress(Exception):
+                doubled = self._function(*map_tensors(twice, [outcome.output, outcome.label]))
+                self._sums = math.isclose(float(doubled), 2 * value, rel_tol=1e-3)
+        return bool(self._sums)
 
     def state(self) -> tuple[float, float]:
         return self._total, self._count

@@ -1,7 +1,7 @@
 """The training loop, which joins the data, the step and the strategy."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from ps.data.shares import Shares
+from ps.data.shares import Share, Shares
 from ps.exchange.exchange import Exchange
 from ps.exchange.mailbox import Mailbox
 from ps.messages import Assign, LossSum, Train
@@ -61,7 +61,7 @@ class TrainingLoop:
         loss_sum = LossSum(*state.get("tally", ()))
         optimizers = partial(spec.make_optimizers, length=length)
         self._assign = assign
-        self.shares = self._open_shares(assign)
+        self.shares = self._open_shares(training=True)
         self.passes = Passes(replica, worker.forward, spec.objective, loss_sum, scale)
         self.pusher = spec.strategy.pusher(
             WorkerContext(plan, replica, self.passes, exchange, spec.clip_norm, optimizers, state)
@@ -82,9 +82,7 @@ class TrainingLoop:
             if compares or self._plan.layout.single_owner:
                 self._replica.weights.finish()
             self._worker.seed(leg.epoch, step)
-            with using(
-                self._context(Phase.TRAINING, step, self.logs, share.find_workers)
-            ) as context:
+            with using(self._context(Phase.TRAINING, share, self.logs)) as context:
                 with self._watch.comparing_weights() if compares else nullcontext():
                     gradient = self.pusher.compute(share)
                 if context.group and self._worker.sync_norms:
@@ -100,11 +98,14 @@ class TrainingLoop:
         self.take_weights(leg.end)
 
     def divide(self, spans: tuple[tuple[float, float], ...]) -> None:
-        self.shares = self._open_shares(msgspec.structs.replace(self._assign, spans=spans))
+        self._assign = msgspec.structs.replace(self._assign, spans=spans)
+        self.shares = self._open_shares(training=True)
 
-    def _open_shares(self, assign: Assign) -> Shares:
+    def _open_shares(self, training: bool) -> Shares:
         loader, rank, spec = self._worker.loader, self._worker.rank, self._worker.spec
-        return Shares(loader, assign, rank, spec.batch_size, spec.forward_rows, spec.seed)
+        return Shares(
+            loader, self._assign, rank, spec.batch_size, spec.forward_rows, spec.seed, training
+        )
 
     def take_weights(self, step: int) -> None:
         """Copies the weights after `step` into the model."""
@@ -118,16 +119,14 @@ class TrainingLoop:
         worker, spec = self._worker, self._worker.spec
         worker.untrained.load(untrained, worker.device)
         worker.model.eval()
-        seed = worker.seed(0, self.step)
+        worker.seed(0, self.step)
         scores = Scores(spec.objective, spec.metrics, worker.model)
-        size = min(spec.forward_rows, -(-spec.batch_size // self._plan.workers))
-        for index, batch in enumerate(
-            worker.loader.in_order(False, self.shares.span, size, seed + 1)
-        ):
-            members = partial(self.shares.validating, size, index)
-            with using(self._context(Phase.VALIDATION, index, scores.logs, members)) as context:
-                scores.add(worker.forward(batch))
-                if context.group:
+        shares = self._open_shares(training=False)
+        for share in (shares.take(0, step) for step in range(shares.steps)):
+            with using(self._context(Phase.VALIDATION, share, scores.logs)) as context:
+                for batch in share.batches:
+                    scores.add(worker.forward(batch))
+                if context.group and share.rows:
                     context.group.end_pass(None, 0.0)
         packed = scores.packed()
         if self._digests and worker.rank == 0:
@@ -135,15 +134,13 @@ class TrainingLoop:
         start_training(worker.model, worker.spec.in_eval)
         return packed
 
-    def _context(
-        self, phase: Phase, index: int, logs: Logs, find_workers: Callable[[], list[int]]
-    ) -> Context:
-        refusal, group = self._refusal if phase is Phase.TRAINING else None, None
+    def _context(self, phase: Phase, share: Share, logs: Logs) -> Context:
+        refusal, group, length = self._refusal, None, self._length
         if self._plan.workers > 1 and not refusal:
-            turn = self.step, int(phase is Phase.TRAINING), index
-            group = Group(self._mailbox, self._worker.rank, turn, find_workers)
-        position = Position(self._epoch, self.step, self._length.total_steps)
-        return Context(phase, position, logs, group, refusal, index, self._length.steps_per_epoch)
+            turn = self.step, int(phase is Phase.TRAINING), share.step
+            group = Group(self._mailbox, self._worker.rank, turn, share.find_workers)
+        position = Position(self._epoch, self.step, length.total_steps)
+        return Context(phase, position, logs, group, refusal, share.step, length.steps_per_epoch)
 
     def state(self) -> dict[str, Any]:
         """Checkpoints store these keys. "buffers" is the untrained state; "tally" the loss sum."""

@@ -4,6 +4,7 @@ The driver takes the files from Spark's own plan, and only if that is a plain sc
 finds a file other than the plan describes raises `Doubt`, and Spark then reads the rows itself.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -49,13 +50,17 @@ class Files:
 
     def stamps(self, uris: Iterable[str]) -> list[tuple[str, int, int]] | None:
         """Each file's path, size and time of change. None if one is not known."""
-        parts, found = sorted(map(_parts, uris)), []
+        parts, stamps = sorted(map(_parts, uris)), []
         try:
             for root, (system, _, _) in sorted(self.systems.items()):
-                found += system.get_file_info([self._path(root, p) for r, p in parts if r == root])
+                for each in system.get_file_info(
+                    [self._path(root, p) for r, p in parts if r == root]
+                ):
+                    # A program can set a local file's time of writing back, but not this one.
+                    changed = os.stat(each.path).st_ctime_ns if root == "file://" else each.mtime_ns
+                    stamps.append((each.path, each.size, changed))
         except (OSError, pa.ArrowException):
             return None
-        stamps = [(each.path, each.size, each.mtime_ns) for each in found]
         return stamps if all(time for _, _, time in stamps) else None
 
     def _path(self, root: str, path: str) -> str:

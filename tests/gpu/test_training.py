@@ -28,6 +28,7 @@ from tests.support.mesh import (
     values,
 )
 from tests.support.solvers import solve
+from tests.support.towers import Towers, pairs
 
 pytestmark = pytest.mark.cuda
 
@@ -241,3 +242,10 @@ def test_running_out_of_memory_suggests_smaller_passes(tmp_path):
     with pytest.raises(TrainingError, match="Out of memory: set micro_batch_size"):
         on_gpu(mlp(3, saboteur))
     assert saboteur.struck()
+
+
+def test_two_towers_gather_and_log_on_the_device():
+    rows, job = Rows(pairs(60), pairs(20), sizes=(57, 3)), {"optimizer": sgd, "batch_size": 12}
+    fitted = on_gpu(Towers(), rows, loss="model", **job)
+    assert_close(fitted.model, plain(Towers(), rows, loss=lambda out, _: out, **job), 1e-3)
+    assert fitted.history[0]["candidates"] == 12

@@ -66,3 +66,9 @@ def test_state_that_cannot_be_stored_is_refused_at_the_start():
     callback.heard = {1}
     with pytest.raises(SettingsError, match="cannot store a set"):
         train(mlp(), classes(), callbacks=[callback])
+
+
+@pytest.mark.parametrize("callback", [lambda: None, lambda a, b, c: None])
+def test_a_callback_with_other_arguments_is_refused(callback):
+    with pytest.raises(SettingsError, match=r"takes \(record\) or \(record, run\)"):
+        train(mlp(), classes(), callbacks=[callback])

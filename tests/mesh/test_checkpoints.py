@@ -58,7 +58,7 @@ def test_raising_epochs_continues_a_finished_run(anywhere, caplog):
     assert longer.history[:2] == first.history
     assert_same_bits(longer.model, run(None, 4).model)
     folder = Folder.at(anywhere)
-    assert folder.names() == ["checkpoints", "metrics.jsonl", "run.json"]
+    assert folder.names() == ["checkpoints", "metrics.jsonl", "run.json", "steps.jsonl"]
     assert len((folder / "checkpoints").names()) == 2
 
 

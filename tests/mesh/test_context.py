@@ -37,8 +37,16 @@ def test_two_towers_have_the_weights_of_one_process(sizes, caplog):
     rows, job = Rows(pairs(60), pairs(21), sizes), {"optimizer": sgd, "batch_size": 12, "epochs": 2}
     fitted = train(Towers(), rows, len(sizes), loss="model", **job)
     assert_close(fitted.model, plain(Towers(), rows, len(sizes), loss=own, **job), 2e-4)
-    assert fitted.history[-1]["val_candidates"] > 8  # of up to 12, whatever the shares
+    assert fitted.history[-1]["val_candidates"] == pytest.approx((11 * 11 + 10 * 10) / 21)
     assert not caplog.text
+
+
+def test_validation_gathers_the_same_rows_on_any_number_of_workers():
+    rows = Rows(pairs(40), pairs(50), slices=4)
+    one, three = (
+        train(Towers(), rows, n, loss="model", optimizer=sgd, batch_size=16) for n in (1, 3)
+    )
+    assert one.history[0]["val_loss"] == pytest.approx(three.history[0]["val_loss"], rel=1e-4)
 
 
 def test_two_towers_have_the_same_bits_after_a_kill(tmp_path):
@@ -159,10 +167,11 @@ def test_function_metrics_and_perplexity():
         "each": lambda output, label: output.argmax(1) == label,
         "mean": lambda output, label: (output.argmax(1) == label).float().mean(),
         "pair": lambda output, label: ((output.argmax(1) == label).sum(), len(label)),
+        "sum": lambda output, label: (output.argmax(1) == label).sum(),
         "accuracy": "accuracy",
         "perplexity": "perplexity",
     }
     (record,) = train(mlp(), Rows(classes(), classes(45, seed=1)), metrics=metrics).history
-    found = [record[f"val_{name}"] for name in ("each", "mean", "pair")]
-    assert found == pytest.approx([record["val_accuracy"]] * 3)
+    found = [record[f"val_{name}"] for name in ("each", "mean", "pair", "sum")]
+    assert found == pytest.approx([record["val_accuracy"]] * 4)
     assert record["val_perplexity"] == pytest.approx(torch.tensor(record["val_loss"]).exp().item())

@@ -102,7 +102,6 @@ def test_lora_checkpoints_hold_the_adapter_alone(lora):
     assert size(folder / "runs/lora") < 2.1 * size(folder / "runs/lora/model")
 
 
-@pytest.mark.xfail(strict=True, reason="the tied embedding is stored under each of its two names")
 def test_lora_run_holds_the_base_weights_at_most_twice(lora):
     names, folder = lora
     assert size(folder / "runs/lora") < 2.1 * weight_bytes(names["model"], trained=False)

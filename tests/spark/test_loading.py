@@ -136,7 +136,9 @@ def test_further_fits_reuse_the_rows_until_they_change(spark, tmp_path, routes):
     assert_close(first, fit(workers=3))
     assert routes == ["files"]
     assert_same_bits(first, trainer().fit(frame(spark, classes())).model)
+    before = file.stat()
     write_parquet(file, classes(seed=1))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     changed = fit()
     assert routes == ["files", "spark", "files"]
     assert not torch.equal(first[0].weight, changed[0].weight)

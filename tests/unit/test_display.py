@@ -39,3 +39,22 @@ def test_a_bar_on_a_terminal(monkeypatch):
     screen = shown(monkeypatch, terminal=True)
     assert LINE in screen
     assert "step 5 of 15  loss 0.2500  1,234 rows/s  0:00:00 left" in screen
+
+
+NOTEBOOK = f"""
+from spark_jobs.display import open_display
+with open_display(3, False) as display:
+    display.progress(5, 15)
+    display.record({RECORD})
+"""
+
+
+def test_a_bar_in_a_real_kernel():
+    from jupyter_client.manager import run_kernel
+
+    said = []
+    with run_kernel(kernel_name="python3") as kernel:
+        kernel.execute_interactive(NOTEBOOK, output_hook=said.append, timeout=100)
+    outputs = {message["msg_type"]: message["content"] for message in said}
+    assert outputs["stream"] == {"name": "stdout", "text": LINE + "\n"}
+    assert '<progress value="0.3333">' in outputs["update_display_data"]["data"]["text/html"]

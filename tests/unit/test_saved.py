@@ -137,3 +137,11 @@ def test_only_a_whole_model_of_the_same_run_is_kept(tmp_path):
     assert not saved.holds(folder, HISTORY)
     shutil.rmtree(tmp_path / "model")
     assert not saved.holds(folder, HISTORY)
+
+
+def test_a_large_frozen_weight_that_is_tied_is_stored_once(tmp_path):
+    model = nn.Sequential(nn.Embedding(5000, 1000), nn.Linear(1000, 5000)).requires_grad_(False)
+    model[1].weight = model[0].weight
+    save(model, tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size < 1.1 * model[0].weight.nbytes
+    torch.testing.assert_close(load(tmp_path).model.state_dict(), model.state_dict())

@@ -5,6 +5,7 @@ steps only, since that changes nothing outside them. Unless it says so, it deals
 """
 
 import io
+import os
 import tempfile
 import time
 from contextlib import contextmanager, redirect_stdout
@@ -22,7 +23,10 @@ from benchmarks.compare import compare, run_parts
 from benchmarks.fresh import forget_dealt_rows, in_fresh_session
 from benchmarks.memory import watching_memory
 from ps import Mesh
+from ps.coordinator.processes import ProcessLauncher
+from ps.data.spool import Chunk
 from spark_jobs import Trainer
+from tests.support.mesh import train
 
 NARROW = [f"x{i}" for i in range(40)]
 MILLION = 1_000_000
@@ -221,9 +225,41 @@ def memory(rounds: int) -> None:
         print(in_fresh_session(_memory, count), flush=True)
 
 
+def cache(rounds: int) -> None:
+    """On plain processes, in a memory cgroup of version 1. It needs root."""
+    group, rows, rates = Path(f"/sys/fs/cgroup/memory/psmesh-{os.getpid()}"), 10 * MILLION, []
+
+    def source(number: int, slices: int):
+        features = np.random.default_rng(number).random((rows // slices, 40), np.float32)
+        yield Chunk({"features": features, "label": features[:, :2].argmax(1)})
+
+    def held(kind: str) -> int:
+        return int(dict(map(str.split, (group / "memory.stat").read_text().splitlines()))[kind])
+
+    def limit(record: dict) -> None:
+        rates.append((record["steps"] / record["seconds"], held("cache") / (rows * 168)))
+        os.sync()
+        (group / "memory.limit_in_bytes").write_text(str(held("rss") + rows * 168 // 4))
+
+    def join(rank: int) -> None:
+        (group / "cgroup.procs").write_text("0")
+
+    group.mkdir()
+    try:
+        launcher = ProcessLauncher(source, 2, slices=64, prepare=join)
+        train(nn.Linear(40, 2), {}, launcher=launcher, batch_size=1024, epochs=2, on_record=limit)
+    finally:
+        group.rmdir()
+    print("\nAn epoch over 10,000,000 rows, and one with the page cache limited")
+    for rate, cached in rates:
+        print(
+            f"  {rate:.0f} steps/s, {rate / rates[0][0]:.2f}x, with {cached:.0%} of the spool cached"
+        )
+
+
 def classes(rounds: int) -> None:
     print("\nScoring with 10,000 classes", in_fresh_session(_classes), sep="\n")
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, narrow, joined, kinds, columns, memory, classes)
+    run_parts(__doc__, narrow, joined, kinds, columns, memory, cache, classes)

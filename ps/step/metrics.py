@@ -104,7 +104,7 @@ class _Named:
 
 
 class _Function:
-    """It returns what a loss may: a mean or a sum over the rows, a value for each, or (sum, count)."""
+    """It returns what a loss may: a mean, a sum, a value for each row, or (sum, count)."""
 
     def __init__(self, name: str, function: Any) -> None:
         self._name = name

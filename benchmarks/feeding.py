@@ -253,7 +253,7 @@ def cache(rounds: int) -> None:
     print("\nAn epoch over 10,000,000 rows, and one with the page cache limited")
     for rate, cached in rates:
         print(
-            f"  {rate:.0f} steps/s, {rate / rates[0][0]:.2f}x, with {cached:.0%} of the spool cached"
+            f"  {rate:.0f} steps/s, {rate / rates[0][0]:.2f}x, {cached:.0%} of the spool cached"
         )
 
 

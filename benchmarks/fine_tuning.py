@@ -1,5 +1,6 @@
 """Memory in a full fine-tune of 100M parameters with AdamW, through a kill and a resume."""
 
+import gc
 import os
 import tempfile
 
@@ -27,7 +28,8 @@ def measure(rows) -> str:
     with tempfile.TemporaryDirectory() as folder, watching_memory(0.02, "VmRSS") as peaks:
         layer = Saboteur(folder, {3: kill})
         for epochs in (2, 3):
-            trainer = None  # as in a new process, the last one's model is gone
+            trainer = None
+            gc.collect()  # as in a new process, the last fit's models are gone
             trainer = Trainer(
                 model=lambda: build(layer),
                 loss="cross_entropy",

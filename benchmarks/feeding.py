@@ -252,9 +252,7 @@ def cache(rounds: int) -> None:
         group.rmdir()
     print("\nAn epoch over 10,000,000 rows, and one with the page cache limited")
     for rate, cached in rates:
-        print(
-            f"  {rate:.0f} steps/s, {rate / rates[0][0]:.2f}x, {cached:.0%} of the spool cached"
-        )
+        print(f"  {rate:.0f} steps/s, {rate / rates[0][0]:.2f}x, {cached:.0%} of the spool cached")
 
 
 def classes(rounds: int) -> None:

@@ -72,6 +72,8 @@ def measure(rows, correlation: float, rounds: int) -> str:
 
 
 if __name__ == "__main__":
-    rounds = arguments(__doc__, rounds=3).parse_args().rounds
-    for correlation in (0.0, 0.95):
-        print(in_fresh_session(measure, correlation, rounds), end="", flush=True)
+    parser = arguments(__doc__, rounds=3)
+    parser.add_argument("--correlations", type=float, nargs="+", default=[0.0, 0.95])
+    options = parser.parse_args()
+    for correlation in options.correlations:
+        print(in_fresh_session(measure, correlation, options.rounds), end="", flush=True)

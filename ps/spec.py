@@ -29,6 +29,7 @@ from ps.strategies.solving import Solving
 from ps.strategies.strategy import Strategy
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
 from ps.tables.remote import Remote
+from ps.torch_internals import sparing_the_compiler
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -156,7 +157,8 @@ class TrainSpec:
     def make_optimizers(self, model: nn.Module, length: Length | None = None) -> Optimizers:
         length = length or Length(_ANY_LENGTH, max(1, _ANY_LENGTH // self.epochs))
         configure = self.configure or partial(call_factories, self.optimizer, self.scheduler)
-        return Optimizers(model, configure(model, length))
+        with sparing_the_compiler():
+            return Optimizers(model, configure(model, length))
 
     def _plateau(self, rehearsal: Optimizers) -> str | None:
         """The loss or, for one that looks for a maximum, the first metric."""

@@ -16,6 +16,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Loss = nn.modules.loss._Loss
 COMPILER = "torch._dynamo"  # a module that is slow to import, as the first optimizer does
 SCHEDULER_FLAG = "_opt_called"  # an attribute that a scheduler sets on its optimizer
+_HIDDEN = "__dynamo_disable"
 multiply_all = torch._foreach_mul_
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,6 +68,23 @@ def step_unwrapped(optimizer: Optimizer) -> None:
     """Steps one of torch's own optimizers without its wrappers for hooks and `torch.compile`."""
     with torch.no_grad():
         inspect.unwrap(type(optimizer).step)(optimizer)
+
+
+@contextmanager
+def sparing_the_compiler() -> Iterator[None]:
+    """For building optimizers, which would import the compiler only to hide a method from it.
+
+    That takes about 2 s on the driver and on each node. While no compiler is loaded there is
+    nothing to hide from, so for this block the method's own cache is given the method as it is.
+    """
+    cache = vars(method := inspect.unwrap(Optimizer.add_param_group))
+    if not is_compiler_loaded():
+        cache[_HIDDEN] = method
+    try:
+        yield
+    finally:
+        if cache.get(_HIDDEN) is method:
+            cache.pop(_HIDDEN, None)
 
 
 def skip_capture_check(optimizer: Optimizer) -> None:

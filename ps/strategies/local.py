@@ -22,6 +22,7 @@ from ps.server.machine import Arithmetic, Server, T
 from ps.server.shards import DenseShards, ServerContext, Shards
 from ps.step.passes import Gradient
 from ps.strategies.strategy import Pusher, Strategy, WorkerContext
+from ps.torch_internals import sparing_the_compiler
 
 _WITH_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 
@@ -72,7 +73,8 @@ class LocalSGD(Strategy):
         def outer(model: nn.Module) -> Optimizers:
             trained = [model.get_parameter(p.name) for p in context.plan.layout.parameters]
             momentum = self.outer_momentum
-            sgd = torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
+            with sparing_the_compiler():
+                sgd = torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
             return Optimizers(model, Configuration([sgd], []))
 
         return OuterShards(replace(context, make_optimizers=outer))

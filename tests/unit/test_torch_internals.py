@@ -87,3 +87,18 @@ torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 assert is_compiler_loaded() and has_run_compiled_code()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+BUILDING = """
+import sys, torch
+from ps.torch_internals import COMPILER, sparing_the_compiler
+
+with sparing_the_compiler():
+    torch.optim.AdamW([torch.zeros(1)])
+assert COMPILER not in sys.modules
+assert not vars(torch.optim.Optimizer.add_param_group.__wrapped__)
+"""
+
+
+def test_building_an_optimizer_imports_no_compiler_and_leaves_no_trace():
+    assert subprocess.run([sys.executable, "-c", BUILDING]).returncode == 0

@@ -33,7 +33,7 @@ def forget_dealt_rows(spark: SparkSession) -> None:
 
 def _run(function: Callable[..., Any], arguments: tuple, slots: int) -> Any:
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", PYTHONPATH=os.getcwd())  # for the peer's processes
     if not os.environ.get("BENCHMARK_VERBOSE"):
         quiet = os.open(os.devnull, os.O_WRONLY)
         os.dup2(quiet, 1)

@@ -38,6 +38,13 @@ class CapacityWatch:
             self._looked, self._found = time.monotonic(), Capacity(spare, leaving)
         return self._found
 
+    def count_unplaced(self, nodes: Iterable[SparkJob]) -> int:
+        """A task may also wait for a few seconds beside a free slot, for one nearer to its rows."""
+        if not (waiting := sum(job.waits_for_slot() for job in nodes)):
+            return 0
+        free = spark_internals.registered_slots(self._context) - self._running()
+        return max(0, waiting - max(0, free))
+
     def reset(self) -> None:
         """Frees the slots that it holds, and forgets what it saw."""
         self._ask_for(0)

@@ -85,7 +85,7 @@ class SparkLauncher:
     def count_unplaced(self) -> int:
         if time.monotonic() - self._counted[0] > 0.5:
             with failures.plain_spark_errors():
-                waiting = sum(job.waits_for_slot() for job in self._nodes())
+                waiting = self._capacity.count_unplaced(self._nodes())
             self._counted = time.monotonic(), 0 if self.is_preparing() else waiting
         return self._counted[1]
 

@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from py4j.protocol import Py4JError
 from pyspark.accumulators import AddingAccumulatorParam
 from pyspark.sql import DataFrame
 
@@ -46,7 +45,7 @@ class _Shuffle:
         with _LOCK:
             self.users -= 1
         if not self.users:
-            with suppress(Py4JError):  # no JVM, no files
+            with suppress(Exception):  # then Spark has stopped, and removed them
                 self.rdd.cleanShuffleDependencies()
 
 

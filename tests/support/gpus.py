@@ -90,7 +90,7 @@ def _serve_spark():
         choice = {
             "pid": os.getpid(),
             "partition": context.partitionId(),
-            "node": context.getLocalProperty("psmesh.member") is not None,
+            "node": "psmesh node" in (context.getLocalProperty("spark.job.description") or ""),
             "given": given.addresses[0] if given else None,
             "used": cuda.visible()[chosen.index] if chosen.type == "cuda" else "cpu",
         }

@@ -21,17 +21,20 @@ class Courier:
     def __init__(self, spec: object, send: Callable[[Member, m.Message, Payload], None]) -> None:
         self._send = send
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.close = self._file.close
         try:
             dump_code(spec, self._file)
         except BaseException:
-            self.close()
+            self._file.close()
             raise
-        self._pickled = map_file(self._file)
+        self._pickled: Payload = map_file(self._file)
         self._sha256 = checksum(self._pickled) if len(self._pickled) > SHARED_BYTES else ""
         self._hosts = {_DRIVER: socket.gethostname()}
         self._copies = {_DRIVER: path_of(self._file)}
         self._waiting: list[Member] = []
+
+    def close(self) -> None:
+        self._file.close()
+        self._pickled = b""  # a mapping has a descriptor of its own
 
     def welcome(self, member: Member, host: str) -> None:
         self._hosts[member] = host

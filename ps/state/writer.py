@@ -69,6 +69,7 @@ class CheckpointWriter:
     def close(self) -> None:
         self._thread.submit(self._give_up)
         self._thread.shutdown()
+        self._constants = {}  # which may be temporary files
 
     def _submit(self, snapshot: int, add: Callable[[_Draft], None]) -> None:
         def work() -> None:

@@ -52,6 +52,12 @@ class Cuda:
     def device_count(self):
         return len(self.visible())
 
+    def synchronize(self):
+        pass
+
+    def empty_cache(self):
+        pass
+
     def get_device_properties(self, index):
         self.start()
         return SimpleNamespace(uuid=self.visible()[index][4:])

@@ -78,6 +78,22 @@ class Peer(Message, frozen=True):
     rank: int
 
 
+class Offer(Message, frozen=True):
+    """Offers memory for this link's payloads, as an open file of a process on the same host."""
+
+    pid: int
+    descriptor: int
+    name: str
+
+
+class Placed(Message, frozen=True):
+    """A message whose payload lies in the memory that was offered."""
+
+    message: "AnyMessage"
+    start: int
+    size: int
+
+
 # Joining
 
 
@@ -371,7 +387,7 @@ class Excerpt(Message, frozen=True):
 
 
 AnyMessage = (
-    Ping | Peer | Hello | Welcome | HasSpec | Loaded
+    Ping | Peer | Offer | Placed | Hello | Welcome | HasSpec | Loaded
     | Assign | Restore | PublishAll | Train | Validate | Observe | Snapshot | Divide | Export
     | Done | Assigned | Trained | Copied | Beat | Held | LinkDown | Failed | Unfit
     | Push | Norm | Publish | Gather | SnapshotPart

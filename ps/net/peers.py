@@ -2,10 +2,15 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
-from ps.messages import Address, Message, Payload, Peer
+from ps.errors import ProtocolError
+from ps.messages import Address, Message, Offer, Payload, Peer, Placed
+from ps.net.addresses import is_loopback
 from ps.net.link import Link
 from ps.net.network import Network
+from ps.net.shared_memory import SharedReceiver, SharedSender
 
 
 class Listener:
@@ -34,7 +39,8 @@ class Listener:
 class Peers:
     """A link is dialled by whoever first has something to send, and carries data one way.
 
-    Snapshots take links of their own, so that a step never queues behind one.
+    Snapshots take links of their own, so that a step never queues behind one. Any other link
+    within a host has `shared_bytes` of shared memory for its payloads.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class Peers:
         me: Peer,
         deliver: Callable[[int, Message, Payload], None],
         broken: Callable[[int, str], None],
+        shared_bytes: int = 0,
     ) -> None:
         self._network = network
         self._me = me
@@ -51,19 +58,24 @@ class Peers:
         self._lock = threading.Lock()
         self._ranks: dict[Link, int] = {}
         self._outgoing: dict[tuple[int, bool], Link] = {}
+        self._shared_bytes = shared_bytes
+        self._senders: dict[Link, SharedSender] = {}
+        self._receivers: dict[Link, SharedReceiver] = {}
         self._open = True
         self.addresses: Mapping[int, Address] = {}
 
     def send(
-        self, rank: int, message: Message, payload: Payload, *, bulk: bool = False, urgency: int = 0
+        self, rank: int, message: Any, payload: Payload, *, bulk: bool = False, urgency: int = 0
     ) -> int:
         link = self._outgoing.get((rank, bulk))
         if link is None:
             with self._lock:
                 if not self._open:
                     return 0
-                link = self._outgoing.get((rank, bulk)) or self._dial(rank)
+                link = self._outgoing.get((rank, bulk)) or self._dial(rank, bulk)
                 self._outgoing[rank, bulk] = link
+        if (sender := self._senders.get(link)) and (start := sender.put(payload)):
+            return link.send(Placed(message, start, len(payload)), b"", urgency) + len(payload)
         return link.send(message, payload, urgency)
 
     def backlog(self, rank: int | None = None) -> int:
@@ -80,10 +92,13 @@ class Peers:
             self._deliver, self._broken = lambda *_: None, lambda *_: None
             for link in self._ranks:
                 link.close()
+            for sender in self._senders.values():
+                sender.close()
+            self._senders, self._receivers = {}, {}
 
     def received(self, link: Link, message: Message, payload: Payload) -> None:
         if link in self._ranks:
-            self._deliver(self._ranks[link], message, payload)
+            self._receive(link, message, payload)
             return
         with self._lock:
             if (
@@ -101,8 +116,25 @@ class Peers:
         if self._open and rank is not None:
             self._broken(rank, reason)
 
-    def _dial(self, rank: int) -> Link:
+    def _receive(self, link: Link, message: Message, payload: Payload) -> None:
+        if isinstance(message, Offer):
+            if self._open and (receiver := SharedReceiver.accept(message)):
+                self._receivers[link] = receiver
+            return
+        if isinstance(message, Placed):
+            if not (receiver := self._receivers.get(link)):
+                raise ProtocolError("a payload lies in memory that is not shared")
+            payload = receiver.take(message.start, message.size)
+            message = message.message
+        self._deliver(self._ranks[link], message, payload)
+
+    def _dial(self, rank: int, bulk: bool) -> Link:
         link = self._network.dial(self.addresses[rank], self)
         self._ranks[link] = rank
         link.send(self._me)
+        here = self.addresses[rank][0] == link.local_host or is_loopback(link.local_host)
+        if self._shared_bytes and here and not bulk:
+            with suppress(OSError):  # then the socket carries all
+                self._senders[link] = sender = SharedSender(self._shared_bytes)
+                link.send(sender.offer)
         return link

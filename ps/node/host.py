@@ -45,7 +45,7 @@ class Host:
         # One stream for good, as torch caches freed memory by stream.
         side = open_side_stream(device)
         self._context = NodeContext(rank, spec, device, worker, self.monitor, side)
-        self._peers = self._open_peers(0)
+        self._peers = self._open_peers(0, 0)
         self._training: Training | None = None
 
     def run(self) -> None:
@@ -65,7 +65,9 @@ class Host:
 
     def open(self, assign: m.Assign) -> m.Address:
         self._end_generation()
-        self._peers = self._listener.peers = self._open_peers(assign.generation)
+        # Room for a push and the weights, rounded up to whole slots; and for table rows.
+        shared_bytes = 4 * assign.plan.layout.bytes + (64 << 20)
+        self._peers = self._listener.peers = self._open_peers(assign.generation, shared_bytes)
         spec = self._context.spec
         self._network.never_rests = assign.plan.overlaps or spec.strategy.runs_ahead
         interface = spec.mesh.network
@@ -91,9 +93,10 @@ class Host:
             self._training.close()
         self._training = None
 
-    def _open_peers(self, generation: int) -> Peers:
+    def _open_peers(self, generation: int, shared_bytes: int) -> Peers:
         def broken(peer: int, reason: str) -> None:
             self.report(m.LinkDown(generation, peer, reason))
 
         me = m.Peer(generation, self._context.rank)
-        return Peers(self._network, me, partial(self.node.on_frame, generation), broken)
+        deliver = partial(self.node.on_frame, generation)
+        return Peers(self._network, me, deliver, broken, shared_bytes)

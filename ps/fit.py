@@ -52,7 +52,7 @@ def fit(
     """
     began = began or time.monotonic()
     plateau, stopper = _plateau_entry(spec, validates), _stopper(spec, validates)
-    spec = spec.copy()
+    spec = follow_run(spec, run, resume).copy()
     _tell(notices.of_modes(spec.model, spec.in_eval))
     start_training(spec.model, spec.in_eval)
     limits = spec.epochs, spec.max_steps
@@ -103,6 +103,14 @@ def fit(
             run.folder,
         )
     return _gather(spec, schedule, run)
+
+
+def follow_run(spec: TrainSpec, run: Run, resume: str) -> TrainSpec:
+    """The spec under which the stored run goes on, if there is one. Notes it in the identity."""
+    if resume != "never" and (stored := run.manifest()):
+        spec = spec.resuming(stored.identity)
+        run.identity |= spec.strategy.identity()
+    return spec
 
 
 def _gather(spec: TrainSpec, schedule: Schedule, run: Run) -> Fitted:

@@ -61,6 +61,8 @@ class Mesh:
     local_steps: int | None = None
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    outer_whitening: bool | None = None
+    outer_delay: int | None = None
     codec: str = "none"
     density: float | None = None
     overlap: bool = True
@@ -138,7 +140,8 @@ def strategy_of(mesh: Mesh) -> Strategy:
 
 def topology_of(mesh: Mesh) -> Topology:
     servers = 1 if mesh.topology == "star" else mesh.servers or 0
-    return Topology(mesh.topology, servers, _dependent(mesh, "fanout"))
+    relays = mesh.topology == "sharded" and not strategy_of(mesh).runs_ahead  # as a relay waits
+    return Topology(mesh.topology, servers, _dependent(mesh, "fanout"), relays)
 
 
 def codec_of(mesh: Mesh, workers: int) -> Codec | None:

@@ -1,6 +1,7 @@
 """What to train, and how. The driver checks it once, and sends it to every node."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -118,6 +119,18 @@ class TrainSpec:
         twin = self.fed(self.feed)
         trained = [self.model.get_parameter(p.name) for p in self.layout.parameters]
         twin.model = copy_but(self.model, trained)
+        return twin
+
+    def resuming(self, stored: Mapping[str, str]) -> "TrainSpec":
+        """With the defaults that a stored run, of this identity, was begun under."""
+        kept = self.strategy.resumed_defaults(stored).items()
+        unset = {name: value for name, value in kept if getattr(self.mesh, name) is None}
+        if not unset or stored.get("mode") != self.mesh.mode:
+            return self
+        twin = self.fed(self.feed)
+        twin.mesh = dataclasses.replace(self.mesh, **unset)
+        twin.strategy = strategy_of(twin.mesh)
+        twin.layout = twin.strategy.layout(self.model, self._rehearse())
         return twin
 
     def _hollow_tables(self) -> None:

@@ -1,12 +1,27 @@
 """What would help when workers mostly wait: another setting, or a look at one of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from statistics import median
+from typing import Any, NamedTuple
 
-from ps.mesh import Mesh, strategy_of
-from ps.state.progress import Record
+from ps.coordinator.forecast import forecast
+from ps.mesh import Mesh, strategy_of, topology_of
+from ps.messages import Trained
+from ps.plan.model import Layout
+from ps.plan.placement import make_plan
 
 _SMALL_BYTES = 100_000  # below this for each worker, an exchange costs its round trips
+_WINDOW_SECONDS = 2.0
+_NOTABLE_WAIT, _NOTABLE_GAIN = 0.3, 1.15
+
+
+class Traffic(NamedTuple):
+    """Means for a step."""
+
+    seconds: float
+    busy: float  # the seconds for which the busiest worker was at work
+    bytes: float  # that the busiest node sent
 
 
 class Stragglers:
@@ -40,22 +55,65 @@ class Stragglers:
         )
 
 
-def advise(mesh: Mesh, workers: int, record: Record, busiest: float) -> str | None:
-    """`busiest` is the time for which the slowest worker was at work."""
-    share = record["waiting_seconds"] / max(record["seconds"], 1e-9)
-    if share <= 0.5 or record["seconds"] < 2:
-        return None
-    strategy = strategy_of(mesh)
-    period = min(strategy.sync_every, record["steps"])
-    size = record["bytes_sent"] / workers / record["steps"] * period
-    cause = "the network"
-    if busiest > 0.75 * record["seconds"]:
-        cause, remedy = "the slowest of them", "look for a slow or overloaded executor"
-    elif size > _SMALL_BYTES and mesh.codec not in ("int4", "threshold"):
-        remedy = "codec='int4' sends an eighth of the bytes of fp32"
-    elif mesh.topology == "star":
-        cause, remedy = "the driver", "topology='sharded' spreads its load over all links"
-    else:
-        otherwise = "fewer workers or a larger batch_size give each more to do"
-        remedy = strategy.advice(record["steps"], mesh.codec) or otherwise
-    return f"workers spent {share:.0%} of epoch {record['epoch']} waiting for {cause}: {remedy}"
+class SlowNetwork:
+    """Finds that even the busiest worker waits for much of the time."""
+
+    def __init__(self) -> None:
+        self._legs: list[tuple[int, float, Sequence[Trained]]] = []
+
+    def add(self, steps: int, seconds: float, answers: Sequence[Trained]) -> Traffic | None:
+        """Counts one leg. Every few seconds, returns what they came to, if waits were long."""
+        if self._legs and len(answers) != len(self._legs[0][2]):
+            self._legs = []
+        self._legs.append((steps, seconds, answers))
+        if (seconds := sum(leg[1] for leg in self._legs)) < _WINDOW_SECONDS:
+            return None
+        legs, self._legs = self._legs, []
+        steps = sum(leg[0] for leg in legs)
+        nodes = list(zip(*(leg[2] for leg in legs), strict=True))
+        busy = max(sum(sum(answer.busy.values()) for answer in node) for node in nodes)
+        sent = max(sum(answer.bytes_sent for answer in node) for node in nodes)
+        if busy > (1 - _NOTABLE_WAIT) * seconds:
+            return None
+        return Traffic(seconds / steps, busy / steps, sent / steps)
+
+
+def advise(mesh: Mesh, layout: Layout, workers: int, epoch_steps: int, seen: Traffic) -> str:
+    """A step is taken to cost its work, and then its bytes at the rate that the link has shown."""
+    waiting = seen.seconds - seen.busy
+    opening = f"workers spend {waiting / seen.seconds:.0%} of their time waiting for the network"
+    period = min(strategy_of(mesh).sync_every, epoch_steps)
+    if seen.bytes * period < _SMALL_BYTES:
+        return f"{opening}'s round trips: fewer workers or a larger batch_size give each more to do"
+
+    def dense_bytes(mesh: Mesh) -> float:
+        plan = make_plan(layout, topology_of(mesh), [str(rank) for rank in range(workers)])
+        sent = max(cost.sent for cost in forecast(plan, mesh, 0, 0))
+        return sent * max(1, strategy_of(mesh).sync_every / epoch_steps)
+
+    on_wire = waiting + seen.busy / period  # an exchange overlaps up to one step's work
+    now, rate, gains = dense_bytes(mesh), 1.0, []
+    rows = max(0.0, seen.bytes - now) if layout.tables else 0.0
+    for setting, other in _remedies(mesh, layout):
+        left = (dense_bytes(other) + rows) / (now + rows)
+        if (faster := seen.seconds / (seen.busy + on_wire * left)) > _NOTABLE_GAIN * rate:
+            rate = faster
+            gains.append(f"{setting} would make steps about {rate:.1f}x as fast")
+    remedy = "; with that, ".join(gains) or "a larger batch_size exchanges less often"
+    megabits = seen.bytes * 8e-6 / on_wire
+    return f"{opening}: {remedy}. The busiest link carries about {megabits:,.0f} Mbit/s"
+
+
+def _remedies(mesh: Mesh, layout: Layout) -> Iterator[tuple[str, Mesh]]:
+    """Each includes those before it, and changes the arithmetic more than they do."""
+    if mesh.topology == "star":
+        yield "topology='sharded'", (mesh := replace(mesh, topology="sharded"))
+    if mesh.codec == "threshold" or any("complex" in p.dtype for p in layout.parameters):
+        return
+    if mesh.codec != "int4":
+        yield "codec='int4'", (mesh := replace(mesh, codec="int4"))
+    if not layout.tables:
+        strategy = strategy_of(mesh)
+        name, value = strategy.rarer_exchange()
+        reset: dict[str, Any] = dict.fromkeys(asdict(strategy)) if name == "mode" else {}
+        yield f"{name}={value!r} in a new run", replace(mesh, **reset, **{name: value})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from ps import messages as m
-from ps.coordinator.advice import Stragglers, advise
+from ps.coordinator.advice import SlowNetwork, Stragglers, advise
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.resizing import Balancer
 from ps.coordinator.roster import Roster
@@ -35,6 +35,7 @@ class Announcements:
         self.advised = False
         self.noticed: set[str] = set()
         self.stragglers = Stragglers()
+        self.slow_network = SlowNetwork()
         self.recoveries = Counter({i: record["recoveries"] for i, record in enumerate(history)})
 
     def counted(self, history: Sequence[Record]) -> tuple[Record, ...]:
@@ -174,6 +175,7 @@ class Epochs:
             {**latest, "rows_per_second": rows / max(seconds, 1e-9)},
         )
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
+        self._look_at_network(stop - old.step, seconds, [trained for trained, _ in answers])
         fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         self._step_seconds = seconds / (stop - old.step)
@@ -214,6 +216,15 @@ class Epochs:
             self._told.advised = True
             self._world.notice(f"{self._roster.places[found[0]]} {found[1]}")
 
+    def _look_at_network(self, steps: int, seconds: float, answers: Sequence[m.Trained]) -> None:
+        plan, hosts = self._plan, {host for host, _ in self._roster.locations()}
+        if self._told.advised or plan.layout.statistics or len(hosts) == 1:
+            return
+        if seen := self._told.slow_network.add(steps, seconds, answers):
+            self._told.advised = True
+            mesh = self._schedule.mesh
+            self._world.notice(advise(mesh, plan.layout, plan.workers, self._steps, seen))
+
     def _close_record(
         self, answers: list[tuple[m.Trained, Payload]], latest: Record
     ) -> Script[None]:
@@ -245,10 +256,6 @@ class Epochs:
             **means(done.logged),
             **of_validation(scores),
         }
-        advice = advise(self._schedule.mesh, self._plan.workers, record, done.busiest)
-        if advice and not self._told.advised and not self._plan.layout.statistics:
-            self._told.advised = True
-            self._world.notice(advice)
         if self._schedule.plateau in done.logged:
             self._notice_once(
                 f"{_PLATEAU} watches the mean of {self._schedule.plateau!r} since the last record, "

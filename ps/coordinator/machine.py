@@ -264,6 +264,7 @@ class Coordinator:
         hosts = [worker["host"] for worker in workers]
         plan = make_plan(self._schedule.layout, topology_of(self._mesh), hosts, on_gpu)
         alike = stored and (stored.shape, stored.workers) == (plan.shape, plan.workers)
+        alike = alike and stored and stored.layout == plan.layout
         return stored if stored and alike else plan
 
     # Setbacks

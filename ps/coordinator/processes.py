@@ -67,13 +67,16 @@ class ProcessLauncher:
         self.start(member)
 
     def start(self, member: Member) -> None:
-        seat = Seat(*member, socket.gethostname(), executor=str(member.rank), gpu=self._gpu)
+        seat = Seat(*member, self.host_of(member.rank), executor=str(member.rank), gpu=self._gpu)
         arguments = (self._ticket, seat, self._code, self._spans)
         process = self._context.Process(target=_main, args=arguments, daemon=True)
         process.start()
         self.processes[member.rank] = process
         self._watchers.append(threading.Thread(target=self._watch, args=(member, process)))
         self._watchers[-1].start()
+
+    def host_of(self, rank: int) -> str:
+        return socket.gethostname()
 
     def is_preparing(self) -> bool:
         return False

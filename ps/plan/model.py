@@ -15,6 +15,7 @@ class Parameter(Struct, frozen=True):
     dtype: str
     itemsize: int
     divisible: bool  # its optimizer treats each element alone, so slices may live apart
+    grain: int = 16  # slices are cut at multiples of so many elements: one vector register
 
     @property
     def size(self) -> int:
@@ -96,7 +97,8 @@ class Plan(Struct, frozen=True, dict=True):
     """The mesh, by rank. It holds no address, so replacing a node does not change it.
 
     Every topology is this: each shard has an owner, and a tree over the workers rooted there, up
-    which sums flow and down which weights do. An owner that is not in `trees` has a flat one.
+    which sums flow and down which weights do. An owner that is not in `trees` has a flat one
+    or, given `hosts`, one in which a relay on each other host speaks for all the workers there.
 
     An owner's rows of all the tables count as one more shard. Those are numbered after `shards`.
     """
@@ -108,6 +110,15 @@ class Plan(Struct, frozen=True, dict=True):
     trees: dict[int, Tree] = {}
     shape: str = "sharded"  # the settings that it was made from
     table_owners: tuple[int, ...] = ()
+    hosts: tuple[int, ...] = ()  # by worker: its host's number
+
+    @cached_property
+    def neighbours(self) -> dict[int, list[int]]:
+        """The workers on each host."""
+        found: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.hosts):
+            found.setdefault(host, []).append(rank)
+        return found
 
     @cached_property
     def owners(self) -> tuple[int, ...]:
@@ -131,7 +142,10 @@ class Plan(Struct, frozen=True, dict=True):
         return len(self.shards) > self.nodes > 1
 
     def parent(self, owner: int, rank: int) -> int:
-        return self.trees[owner].parents[rank] if owner in self.trees else owner
+        if owner in self.trees:
+            return self.trees[owner].parents[rank]
+        relay = self._relay(owner, self.hosts[rank]) if rank < len(self.hosts) else rank
+        return owner if relay == rank else relay
 
     def forwards_to(self, owner: int, rank: int) -> int | None:
         """The parent of a leaf of the owner's tree. None for a node that sums pushes itself."""
@@ -140,9 +154,20 @@ class Plan(Struct, frozen=True, dict=True):
     def children(self, owner: int, rank: int) -> Sequence[int]:
         if owner in self.trees:
             return self.trees[owner].children.get(rank, ())
-        if rank != owner:
-            return ()
-        return [*range(min(rank, self.workers)), *range(rank + 1, self.workers)]
+        if rank == owner:
+            candidates: Sequence[int] = range(self.workers)
+        else:
+            candidates = self.neighbours[self.hosts[rank]] if rank < len(self.hosts) else ()
+        return [c for c in candidates if c not in (rank, owner) and self.parent(owner, c) == rank]
+
+    def _relay(self, owner: int, host: int) -> int:
+        """Workers take turns at it, so that each sums about as much."""
+        workers, turn = self.neighbours[host], owner
+        if owner < self.workers:
+            if self.hosts[owner] == host:
+                return owner
+            turn = self.hosts[owner] + self.neighbours[self.hosts[owner]].index(owner)
+        return workers[turn % len(workers)]
 
     def bytes(self, shard: Shard) -> int:
         return shard.size * self.layout.parameters[shard.pieces[0].parameter].itemsize

@@ -16,13 +16,13 @@ GPU_SHARD_BYTES = 32 << 20
 _LONE_SHARD_BYTES = 1 << 30  # a lone node has no exchange to overlap
 # A server with no worker can send only as fast as it finishes shards, so it gets many.
 _PIPELINE, _LEAST_SHARD_BYTES = 24, 64 << 10
-_ALIGNMENT = 16  # elements: one vector register
 
 
 class Topology(NamedTuple):
     name: str = "sharded"
     servers: int = 0  # nodes with no worker. Their ranks follow the workers'.
     fanout: int | None = None  # of a tree
+    relays: bool = False  # workers that share a host sum there, and cross the network once
 
 
 def make_plan(
@@ -43,12 +43,16 @@ def make_plan(
     # Tables take memory, so extra servers relieve the workers of them as far as they can.
     first = workers if topology.name == "star" or servers >= workers else 0
     table_owners = tuple(range(first, workers + servers)) if layout.tables else ()
-    return Plan(layout, workers, shards, servers, trees, _shape_of(topology, on_gpu), table_owners)
+    numbers = {host: i for i, host in enumerate(dict.fromkeys(hosts))}
+    relayed = tuple(map(numbers.__getitem__, hosts if topology.relays else ()))
+    relayed = relayed if 1 < len(numbers) < workers else ()
+    shape = _shape_of(topology, on_gpu)
+    return Plan(layout, workers, shards, servers, trees, shape, table_owners, relayed)
 
 
 def _shape_of(topology: Topology, on_gpu: bool) -> str:
     """A stored plan is used again only under the same settings, on the same kind of device."""
-    name, servers, fanout = topology
+    name, servers, fanout, _ = topology
     size = fanout or (name == "sharded" and servers)
     return (f"{name} {size}" if size else name) + " on GPUs" * on_gpu
 
@@ -102,7 +106,8 @@ def _take(layout: Layout, rest: list[Piece], wanted: float) -> tuple[tuple[Piece
     while rest and (not pieces or taken < wanted):
         piece = rest[-1]
         parameter = layout.parameters[piece.parameter]
-        room = max(1, math.ceil((wanted - taken) / parameter.itemsize / _ALIGNMENT)) * _ALIGNMENT
+        grain = parameter.grain
+        room = max(1, math.ceil((wanted - taken) / parameter.itemsize / grain)) * grain
         overflows = not parameter.divisible and piece.size > 2 * room
         if pieces and (parameter.dtype != dtype or overflows):
             break

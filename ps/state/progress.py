@@ -34,7 +34,6 @@ class Progress(Struct, frozen=True):
     gauges: dict[str, Gauge] = {}
     logged: Logged = {}
     workers: tuple[dict[str, float], ...] = ()  # each one's seconds by phase, but for waiting
-    busiest: float = 0.0  # seconds that the busiest worker of each leg was not waiting
 
     @property
     def epoch(self) -> int:
@@ -88,7 +87,6 @@ class Progress(Struct, frozen=True):
             gauges=gauges,
             logged=functools.reduce(add_logged, (a.logged for a in answers), self.logged),
             workers=workers,
-            busiest=self.busiest + max(sum(answer.busy.values()) for answer in answers),
         )
 
     def phases(self) -> Record:

@@ -1,9 +1,16 @@
 """`local_sgd`: workers train alone for a round, then push how far their weights have moved.
 
-Servers treat the mean change as a gradient for SGD with Nesterov momentum, as DiLoCo does.
+Servers whiten the mean change, and treat it as a gradient for SGD with Nesterov momentum. Without
+the whitening, that is DiLoCo.
+
+With `outer_delay`, a worker pushes so many steps before the round's end, and trains on while the
+exchange is under way. At the end it takes the new weights, and adds what it has gained meanwhile.
+So a round still ends with nothing in flight. One that closes a record is never delayed, since the
+weights that are scored or returned must hold every step.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -17,30 +24,50 @@ from ps.errors import SettingsError
 from ps.messages import Push, Train
 from ps.optim.factories import Configuration
 from ps.optim.optimizers import Optimizers
-from ps.plan.model import Layout, Plan
-from ps.server.machine import Arithmetic, Server, T
+from ps.plan.model import Layout, Parameter, Piece, Plan
+from ps.server.machine import Arithmetic, Mean, Server, T
 from ps.server.shards import DenseShards, ServerContext, Shards
 from ps.step.passes import Gradient
 from ps.strategies.strategy import Pusher, Strategy, WorkerContext
+from ps.strategies.whitening import BLOCK_ROWS, whiten_
+from ps.tensors.convert import to_device
 from ps.torch_internals import sparing_the_compiler
 
-_WITH_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
+# The defaults with `threshold`, and those for whoever sets the outer optimizer.
+_THRESHOLD = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0, "outer_whitening": False}
+_DILOCO = {"local_steps": 50, "outer_lr": 0.7, "outer_momentum": 0.9, "outer_whitening": False}
 
 
 @dataclass(frozen=True)
 class LocalSGD(Strategy):
     name = "local_sgd"
     pushes_own_writes: ClassVar[bool] = True
-    local_steps: int = 50
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
+    local_steps: int = 40
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.5
+    outer_whitening: bool = True
+    outer_delay: int = 0
 
     @classmethod
     def of(cls, topology: str, codec: str, **settings: Any) -> Self:
-        return cls(**(_WITH_THRESHOLD | settings if codec == "threshold" else settings))
+        whitens = settings.get("outer_whitening", not {"outer_lr", "outer_momentum"} & {*settings})
+        defaults: dict[str, Any] = {} if whitens else _DILOCO
+        return cls(**(_THRESHOLD if codec == "threshold" else defaults) | settings)
+
+    @classmethod
+    def resumed_defaults(cls, stored: Mapping[str, str]) -> dict[str, Any]:
+        """A run that began without whitening, as all of format 1 did, goes on without."""
+        return {} if stored.get("outer_whitening") == "1" else {"outer_whitening": False}
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "local_steps", checks.integer("local_steps", self.local_steps, 1))
+        object.__setattr__(self, "outer_delay", checks.integer("outer_delay", self.outer_delay, 0))
+        if self.outer_delay >= self.local_steps:
+            raise SettingsError(
+                f"outer_delay={self.outer_delay} must be less than local_steps={self.local_steps}"
+            )
+        if not isinstance(whitens := self.outer_whitening, bool):
+            raise SettingsError(f"outer_whitening must be True or False, not {whitens!r}")
         checks.positive("outer_lr", self.outer_lr)
         momentum: Any = self.outer_momentum
         if not (isinstance(momentum, Real) and 0 <= float(momentum) < 1):
@@ -64,7 +91,13 @@ class LocalSGD(Strategy):
                 "this optimizer keeps other weights for its eval mode, and in mode='local_sgd' "
                 "each worker would have its own: use mode='sync'"
             )
-        return Layout(tuple(structs.replace(p, divisible=p.size > 1) for p in layout.parameters))
+        return Layout(tuple(map(self._divisible, layout.parameters)))
+
+    def _divisible(self, parameter: Parameter) -> Parameter:
+        grain = parameter.grain
+        if self.outer_whitening and len(parameter.shape) > 1:
+            grain = BLOCK_ROWS * max(1, math.prod(parameter.shape[1:]))
+        return structs.replace(parameter, divisible=parameter.size > 1, grain=grain)
 
     def pusher(self, context: WorkerContext) -> Pusher:
         return LocalPusher(context, self)
@@ -77,7 +110,7 @@ class LocalSGD(Strategy):
                 sgd = torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
             return Optimizers(model, Configuration([sgd], []))
 
-        return OuterShards(replace(context, make_optimizers=outer))
+        return OuterShards(replace(context, make_optimizers=outer), self.outer_whitening)
 
     def server(
         self, plan: Plan, rank: int, step: int, clip_norm: float | None, shards: Arithmetic[T]
@@ -85,15 +118,29 @@ class LocalSGD(Strategy):
         return Server(plan, rank, step, None, shards)  # workers have clipped their gradients
 
     def state_bytes(self, weights: int, optimizer: int) -> tuple[int, int]:
-        return weights * bool(self.outer_momentum), optimizer
+        return weights * bool(self.outer_momentum), optimizer + weights * bool(self.outer_delay)
 
-    def advice(self, steps: int, codec: str) -> str | None:
-        if self.local_steps >= steps or codec == "threshold":
-            return None
-        return f"a new run with local_steps above {self.local_steps} exchanges less often"
+    def rarer_exchange(self) -> tuple[str, Any]:
+        return "local_steps", 4 * self.local_steps
 
 
 class OuterShards(DenseShards):
+    def __init__(self, context: ServerContext, whitens: bool) -> None:
+        super().__init__(context)
+        self._whitens = whitens
+
+    def update(self, step: int, means: Mapping[int, Mean[Tensor]], scale: float) -> None:
+        for shard, mean in means.items():
+            if self._whitens and mean.values is not None:
+                self._whiten(self._plan.shards[shard].pieces, mean.values)
+        super().update(step, means, scale)
+
+    def _whiten(self, pieces: Sequence[Piece], change: Tensor) -> None:
+        for piece, values in zip(pieces, change.split([p.size for p in pieces]), strict=True):
+            shape = self._plan.layout.parameters[piece.parameter].shape
+            if len(shape) > 1 and piece.size:
+                whiten_(values.view(-1, math.prod(shape[1:])))
+
     def take_rates(self) -> dict[int, float]:
         """The outer rate is not the user's."""
         super().take_rates()
@@ -115,8 +162,13 @@ class LocalPusher(Pusher):
         for name, parameter in self._named if "slots" in context.state else ():
             self._optimizers.put_slots(name, parameter, context.state["slots"][name])
         self._anchors: dict[int, Tensor] = {}  # each shard as this round began
-        self._weight = 0.0  # of this round's rows
-        self._used: set[int] = set()  # the parameters that have had a gradient in this round
+        self._weight: float = context.state.get("unpushed", 0.0)  # of the rows since the last push
+        self._used = set(context.state.get("used", ()))  # the parameters that they gave a gradient
+        self._pushed: list[Tensor] = []  # the parameters as they were at a delayed push
+        # What they gained from then to the round's end, and whether the model has yet to get that.
+        device = self.replica.parameters[0].device
+        self._gains = [to_device(gain, device) for gain in context.state.get("gains", ())]
+        self._owes_gains = bool(self._gains)
 
     def push(self, gradient: Gradient, step: int, leg: Train) -> None:
         self.passes.update_scale(step + 1, gradient.overflow)
@@ -126,15 +178,28 @@ class LocalPusher(Pusher):
             self._optimizers.step(self._named)
             self._weight += gradient.weight
             self._used.update(i for i, (_, p) in enumerate(self._named) if p.grad is not None)
-        if self._ends_round(step + 1, leg):
-            self._push_changes(step, exact=leg.scored and step + 1 == leg.end)
+        clock, end = step + 1, self._round_end(step + 1, leg)
+        delay = 0 if leg.closes and end == leg.end else self._delay_before(end, leg)
+        if clock == end - delay:
+            self._push_changes(end - 1, exact=leg.scored and end == leg.end)
+            self._gains = []
+            self._pushed = [p.detach().clone() for _, p in self._named] if delay else []
+        elif clock == end:
+            pairs = zip(self.replica.parameters, self._pushed, strict=True)
+            self._gains = [torch.sub(now.detach(), then, out=then) for now, then in pairs]
+            self._pushed, self._owes_gains = [], True
 
     def pull(self, clock: int, leg: Train) -> None:
-        if self._ends_round(clock, leg):
+        if clock == self._round_end(clock, leg):
             super().pull(clock, leg)
 
     def receive(self, clock: float) -> Iterator[int]:
-        return self.exchange.pull(clock, self._begin_round)
+        arriving = self.exchange.pull(clock, self._begin_round)
+        if self._owes_gains:
+            arriving, self._owes_gains = iter(list(arriving)), False
+            for parameter, gain in zip(self.replica.parameters, self._gains, strict=True):
+                parameter.data.add_(gain)
+        yield from arriving
 
     def observe(self, score: float) -> None:
         self._optimizers.observe(score)
@@ -144,13 +209,19 @@ class LocalPusher(Pusher):
 
     def state(self) -> dict[str, Any]:
         slots = {name: self._optimizers.slots(parameter) for name, parameter in self._named}
-        return {"slots": slots, "groups": self._optimizers.groups()}
+        ahead = {"gains": self._gains, "unpushed": self._weight, "used": sorted(self._used)}
+        return {"slots": slots, "groups": self._optimizers.groups(), **ahead}
 
     def notices(self) -> Iterable[str]:
         return self._optimizers.notices()
 
-    def _ends_round(self, clock: int, leg: Train) -> bool:
-        return (clock - leg.base) % self._strategy.local_steps == 0 or clock == leg.end
+    def _round_end(self, clock: int, leg: Train) -> int:
+        """The first clock from this one on at which a round ends."""
+        return min(clock + (leg.base - clock) % self._strategy.local_steps, leg.end)
+
+    def _delay_before(self, end: int, leg: Train) -> int:
+        """A round that a record has cut short pushes after its first step at the earliest."""
+        return min(self._strategy.outer_delay, end - leg.base - leg.start - 1)
 
     def _begin_round(self, shard: int, weights: Tensor) -> None:
         if (unsent := self.exchange.feedback.unsent(shard)) is not None:

@@ -103,6 +103,11 @@ class Strategy(ABC):
         settings = {name: f"{value:g}" for name, value in asdict(self).items()}
         return {"solver": "None", "mode": self.name, **settings}
 
+    @classmethod
+    def resumed_defaults(cls, stored: Mapping[str, str]) -> dict[str, Any]:
+        """Settings that a run with this `identity` keeps, unless the user gives others."""
+        return {}
+
     @abstractmethod
     def pusher(self, context: WorkerContext) -> Pusher: ...
 
@@ -118,6 +123,6 @@ class Strategy(ABC):
         """Forecasts the optimizer state on all servers together, and on each worker."""
         return optimizer, 0
 
-    def advice(self, steps: int, codec: str) -> str | None:
-        """How to exchange less often, when the network holds up an epoch of `steps`."""
-        return "a new run with mode='local_sgd' or a larger batch_size exchanges less often"
+    def rarer_exchange(self) -> tuple[str, Any]:
+        """A setting of `Mesh`, and a value of it, under which workers exchange less often."""
+        return "mode", "local_sgd"

@@ -32,7 +32,7 @@ from tests.support.towers import Towers, pairs
 
 pytestmark = pytest.mark.cuda
 
-LOCAL = {"mode": "local_sgd", "local_steps": 2}
+LOCAL = {"mode": "local_sgd", "local_steps": 2, "outer_delay": 1}
 THRESHOLD = {"mode": "local_sgd", "codec": "threshold", "density": 0.2}
 
 

@@ -1,5 +1,6 @@
 """Nodes with addresses of their own."""
 
+import re
 import subprocess
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from ps import ClusterError, SettingsError
 from ps.coordinator.world import Pace
 from tests.support.faults import Saboteur, fragile, kill
 from tests.support.hosts import HostLauncher, network
-from tests.support.mesh import Rows, assert_same_bits, classes, train
+from tests.support.mesh import Rows, assert_close, assert_same_bits, classes, plain, train
 
 ROWS = Rows(classes())
 
@@ -123,4 +124,31 @@ def test_a_slow_link_gets_advice(hosts, caplog):
     (record,) = driver.call(train, model, ROWS, launcher=launcher, **job).history
     phases = [record[f"{phase}_seconds"] for phase in ("data", "compute", "codec", "waiting")]
     assert sum(phases) == pytest.approx(record["seconds"])
-    assert "waiting for the network: codec='int4'" in caplog.text
+    said = re.search(
+        r"waiting for the network: codec='int4' would make steps about (\S+)x .* about (\d+) Mbit",
+        caplog.text,
+    )
+    assert 1.5 < float(said[1]) < 8
+    assert 3 < int(said[2]) <= 11
+
+
+@pytest.mark.parametrize("codec", ["none", "int4"])
+def test_workers_on_one_host_cross_the_network_once(hosts, codec):
+    """Each host sends half of the sums and half of the weights: one model's bytes for a step."""
+    driver, *others = hosts
+    model, counted = nn.Sequential(nn.Linear(12, 30000), nn.Linear(30000, 3)), []
+    job = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 1e-4), "epochs": 3}
+    fitted = driver.call(
+        train,
+        model,
+        ROWS,
+        4,
+        launcher=HostLauncher(ROWS, 4, driver, others * 2),
+        mesh={"codec": codec},
+        pace=Pace(share=0, credit=-1),
+        on_record=lambda record: counted.append(others[0].bytes_sent()),
+        **job,
+    )
+    size = sum(p.nbytes for p in model.parameters()) / (1 if codec == "none" else 7.87)
+    assert 1 < (counted[1] - counted[0]) / fitted.history[1]["steps"] / size < 1.08
+    assert_close(fitted.model, plain(model, ROWS, 4, **job), 2e-5 if codec == "none" else 2e-4)

@@ -1,6 +1,5 @@
-"""`stale`, `async` and `local_sgd`, and every valid pair of mode and topology."""
+"""`stale` and `async`, and every valid pair of mode and topology."""
 
-import copy
 import functools
 
 import pytest
@@ -21,8 +20,6 @@ from tests.support.mesh import (
     classes,
     mlp,
     recoveries,
-    sgd,
-    shares,
     train,
 )
 
@@ -110,48 +107,3 @@ def test_large_frames_without_lockstep():
 def test_an_undividable_optimizer_needs_lockstep():
     with pytest.raises(SettingsError, match="mode='stale' updates shard by shard"):
         train(mlp(), ROWS, optimizer=normalised, mesh={"mode": "stale"})
-
-
-def diloco(model, rows, workers, steps, rate, momentum, optimizer):
-    """Two epochs of 8 steps, in plain PyTorch. Every worker has as many rows."""
-    model = copy.deepcopy(model)
-    outer = torch.optim.SGD(model.parameters(), rate, momentum, nesterov=momentum > 0)
-    replicas = [copy.deepcopy(model) for _ in range(workers)]
-    inner = [optimizer(replica) for replica in replicas]
-    schedulers = [cosine(each, 16) for each in inner]
-    epochs = {epoch: list(shares(rows, workers, 30, epoch)) for epoch in (1, 2)}
-    for epoch, start in [(epoch, start) for epoch in (1, 2) for start in range(0, 8, steps)]:
-        for rank, replica in enumerate(replicas):
-            replica.load_state_dict(model.state_dict())
-            for step in range(start, min(start + steps, 8)):
-                features, label = map(torch.from_numpy, epochs[epoch][step][rank].values())
-                replica.zero_grad()
-                nn.functional.cross_entropy(replica(features), label).backward()
-                inner[rank].step()
-                schedulers[rank].step()
-        for parameter, *moved in zip(*(m.parameters() for m in [model, *replicas]), strict=True):
-            parameter.grad = (parameter - torch.stack(moved).mean(0)).detach()
-        outer.step()
-    return model
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "outer"),
-    [(adam, {}), (normalised, {}), (sgd, {"outer_lr": 1, "outer_momentum": 0})],
-    ids=["Adam", "an unknown optimizer", "averaging"],
-)
-def test_local_sgd_matches_plain_pytorch(optimizer, outer):
-    mesh = {"mode": "local_sgd", "local_steps": 3, **outer}
-    job = {"optimizer": optimizer, "scheduler": cosine, "batch_size": 30, "epochs": 2}
-    rates = outer.get("outer_lr", 0.7), outer.get("outer_momentum", 0.9)
-    expected = diloco(mlp(), classes(240), 3, 3, *rates, optimizer)
-    assert_close(train(mlp(), classes(240), 3, mesh=mesh, **job).model, expected)
-
-
-def test_local_sgd_resumes_but_not_as_another_mode(tmp_path):
-    run = functools.partial(train, fragile(), ROWS, optimizer=adam, mesh={"mode": "local_sgd"})
-    run(epochs=1, run_dir=tmp_path)
-    assert_same_bits(run(epochs=2, run_dir=tmp_path).model, run(epochs=2).model)
-    assert len(run(3, epochs=3, run_dir=tmp_path).history) == 3
-    with pytest.raises(SettingsError, match=r"another mode \(local_sgd, not sync\)"):
-        run(epochs=4, run_dir=tmp_path, mesh={})

@@ -84,7 +84,10 @@ class HostLauncher(ProcessLauncher):
 
     def __init__(self, rows, workers, driver, hosts):
         super().__init__(rows, workers, prepare=lambda rank: hosts[rank].enter())
-        self.driver = driver
+        self.driver, self._hosts = driver, hosts
+
+    def host_of(self, rank):
+        return self._hosts[rank].name
 
     def hosts(self):
         return self.driver.address, self.driver.address

@@ -79,6 +79,20 @@ def test_a_tree_spans_the_workers_and_leaves_each_host_once(hosts, fanout):
         assert sorted(leaving) == sorted(set(hosts) - {hosts[root]})
 
 
+@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=20), st.integers(0, 2))
+def test_a_sharded_mesh_leaves_each_host_once_for_each_shard(hosts, servers):
+    plan = make_plan(layout_of([(1000, 4, True)]), topology_of(Mesh(servers=servers)), hosts)
+    for owner in set(plan.owners):
+        reached = [owner]
+        for rank in reached:
+            assert all(plan.parent(owner, child) == rank for child in plan.children(owner, rank))
+            reached += plan.children(owner, rank)
+        assert sorted(reached) == sorted({owner, *range(len(hosts))})
+        places = [*hosts, *["elsewhere"] * servers]
+        leaving = [places[r] for r in reached[1:] if places[plan.parent(owner, r)] != places[r]]
+        assert len(leaving) == len(set(leaving)) or len(set(hosts)) == 1
+
+
 @pytest.mark.parametrize("topology", ["sharded", "star", "tree"])
 def test_a_plan_grows_no_faster_than_its_nodes(topology):
     def size(workers):

@@ -71,6 +71,8 @@ def test_trainer(settings, message):
         ({"mode": "async", "staleness": 4}, "staleness belongs to mode='stale'"),
         ({"outer_lr": 0.7}, "outer_lr belongs to mode='local_sgd'"),
         ({"mode": "local_sgd", "outer_momentum": 1}, "below 1"),
+        ({"mode": "local_sgd", "local_steps": 3, "outer_delay": 3}, "less than local_steps=3"),
+        ({"mode": "local_sgd", "outer_whitening": 1}, "True or False"),
         ({"codec": "int2"}, "unknown codec 'int2'"),
         ({"codec": "threshold"}, "set mode='local_sgd'"),
         ({"codec": "int4", "density": 0.1}, "density belongs to codec='threshold'"),

@@ -1,4 +1,4 @@
-"""The models of the benchmarks. All take Fashion-MNIST's rows."""
+"""The models of the benchmarks. All but the language model take Fashion-MNIST's rows."""
 
 from functools import partial
 
@@ -8,15 +8,19 @@ from torch import nn
 from ps_models import CNN, MLP
 
 
-class Transformer(nn.Module):
-    """Two layers over the 16 patches of an image."""
+def blocks(width: int, depth: int, hidden: int, heads: int) -> list[nn.Module]:
+    layer = partial(nn.TransformerEncoderLayer, dropout=0, batch_first=True, norm_first=True)
+    return [layer(width, heads, hidden) for _ in range(depth)]
 
-    def __init__(self, width: int = 64) -> None:
+
+class Transformer(nn.Module):
+    """It reads the 16 patches of an image."""
+
+    def __init__(self, width: int = 64, depth: int = 2, hidden: int = 128, heads: int = 4) -> None:
         super().__init__()
         self.place = nn.Parameter(0.02 * torch.randn(16, width))
         self.embed = nn.Linear(49, width)
-        layer = partial(nn.TransformerEncoderLayer, dropout=0, batch_first=True, norm_first=True)
-        self.layers = nn.Sequential(*(layer(width, 4, 2 * width) for _ in range(2)))
+        self.layers = nn.Sequential(*blocks(width, depth, hidden, heads))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -24,6 +28,35 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(patches) + self.place).mean(1))
 
 
+def resnet18() -> nn.Module:
+    import timm
+
+    resnet = timm.create_model("resnet18", in_chans=1, num_classes=10)
+    return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), resnet)
+
+
+class LanguageModel(nn.Module):
+    """Predicts each next byte of `CONTEXT` bytes of text. Classes are its second dimension."""
+
+    CONTEXT = 32
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.place = nn.Parameter(0.02 * torch.randn(self.CONTEXT, width))
+        self.embed = nn.Embedding(128, width)
+        nn.init.normal_(self.embed.weight, std=0.02)
+        self.layers = nn.ModuleList(blocks(width, 2, 2 * width, 4))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 128))
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(self.CONTEXT, text.device)
+        hidden = self.embed(text) + self.place
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return self.head(hidden).transpose(1, 2)
+
+
 SMALL_MLP = partial(MLP, (784, 256, 128, 10))
 LARGE_MLP = partial(MLP, (784, 2048, 2048, 10))
+LARGE_TRANSFORMER = partial(Transformer, 512, 7, 2048, 8)  # 22M parameters
 NETS = {"MLP": LARGE_MLP, "CNN": CNN, "transformer": Transformer}

@@ -1,19 +1,18 @@
 """Step rate and bytes on test hosts with shaped links, beside the peers. Needs root."""
 
-import json
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from pathlib import Path
 
 from benchmarks.compare import compare, run_parts
-from benchmarks.nets import LARGE_MLP, NETS
+from benchmarks.nets import LARGE_MLP, LARGE_TRANSFORMER, resnet18
 from benchmarks.ours import run_psmesh
 from benchmarks.sides import SIDES, Side
 from benchmarks.workload import Measured, Workload
 from ps.coordinator.world import Pace
 
-RATES = Path("build/network.json")  # for `benchmarks.target`
+TRANSFORMER = Workload(LARGE_TRANSFORMER, 2, rows_each=32, megabits=1000)
+# Rank 1 is PowerSGD's quickest step. `benchmarks.target` has the others.
+EVERY_STEP = ["psmesh", "psmesh int4", "DDP fp16", "PowerSGD 1", "DDP", "no exchange"]
 
 
 def sized(work: Workload, side: Side, alone: float, seconds: float) -> Workload:
@@ -23,7 +22,9 @@ def sized(work: Workload, side: Side, alone: float, seconds: float) -> Workload:
     return replace(work, steps=side.period * max(1, round(seconds / (side.period / alone + wire))))
 
 
-def measure(work: Workload, names: list[str], rounds: int, seconds: float) -> dict[str, float]:
+def measure(
+    title: str, work: Workload, names: list[str], rounds: int, seconds: float
+) -> dict[str, float]:
     """Ratios are to the last of `names`."""
     alone = SIDES["no exchange"].run(work).rate
     sent = {}
@@ -33,18 +34,32 @@ def measure(work: Workload, names: list[str], rounds: int, seconds: float) -> di
         sent[name] = measured.bytes
         return measured
 
-    title = f"{work.workers} workers, {work.megabits} Mbit/s"
+    title = f"{title}, {work.workers} workers, {work.megabits} Mbit/s"
     rates = compare(title, "steps/s", {name: partial(run, name) for name in names}, rounds)
     print("  kB a step:", ", ".join(f"{name} {count / 1e3:,.1f}" for name, count in sent.items()))
     return rates
 
 
-def headline(rounds: int) -> None:
-    """The large MLP at 1 Gbit/s, with longer runs."""
-    names = [
-        name for name in SIDES if "local" not in name and name not in ("DDP", "psmesh threshold")
-    ]
-    measure(Workload(LARGE_MLP, 10, megabits=1000), [*names, "DDP"], rounds, seconds=2)
+def transformer(rounds: int) -> None:
+    measure("Transformer", TRANSFORMER, EVERY_STEP, rounds, seconds=3.5)
+
+
+def resnet(rounds: int) -> None:
+    measure("ResNet-18", Workload(resnet18, 3, rows_each=64, megabits=1000), EVERY_STEP, rounds, 2)
+
+
+def mlp(rounds: int) -> None:
+    measure("MLP", Workload(LARGE_MLP, 10, megabits=1000), EVERY_STEP, rounds, seconds=2)
+
+
+def local(rounds: int) -> None:
+    """The transformer at 100 Mbit/s. An epoch has two rounds, since its last is never delayed."""
+    work = replace(TRANSFORMER, megabits=100, steps=80, epochs=2)
+    sides = {
+        name: partial(SIDES[name].run, work) for name in ("psmesh local_sgd int4", "psmesh delayed")
+    }
+    sides["no exchange"] = partial(SIDES["no exchange"].run, replace(work, steps=20, epochs=3))
+    compare("Transformer, 2 workers, 100 Mbit/s", "steps/s", sides, rounds)
 
 
 def snapshots(rounds: int) -> None:
@@ -57,23 +72,11 @@ def snapshots(rounds: int) -> None:
         return work.measure(watch.readings)
 
     for megabits, epochs in ((1000, 8), (100, 24)):
-        work = Workload(LARGE_MLP, 100, epochs, megabits=megabits)
+        work = Workload(LARGE_MLP, 120, epochs, megabits=megabits)
         ceiling = partial(SIDES["no exchange"].run, replace(work, epochs=4))
         sides = {"psmesh local_sgd int4": partial(ours, work), "no exchange": ceiling}
         compare(f"With snapshots, {megabits} Mbit/s", "steps/s", sides, rounds)
 
 
-def matrix(rounds: int) -> None:
-    """Every model, worker count and link."""
-    found = []
-    for net, workers, megabits in product(NETS, (2, 4), (1000, 100)):
-        print(f"\n{net}", end="")
-        work = Workload(NETS[net], 10, epochs=2, workers=workers, megabits=megabits)
-        rates = measure(work, list(SIDES), rounds, seconds=1.2)
-        found.append({"net": net, "workers": workers, "megabits": megabits, "rates": rates})
-    RATES.parent.mkdir(exist_ok=True)
-    RATES.write_text(json.dumps(found))
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, headline, snapshots, matrix)
+    run_parts(__doc__, transformer, resnet, mlp, local, snapshots)

@@ -52,9 +52,9 @@ def ddp_fp16(model: nn.Module, optimizer: Optimizer) -> Step:
     return ddp(model, optimizer, 4, (None, default_hooks.fp16_compress_hook))
 
 
-def power_sgd(model: nn.Module, optimizer: Optimizer) -> Step:
-    """At rank 1, its fastest, and with one bucket, which makes the fewest all-reduces."""
-    state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
+def power_sgd(model: nn.Module, optimizer: Optimizer, rank: int = 1, warm_up: int = 2) -> Step:
+    """With one bucket, which makes the fewest all-reduces. Its `warm_up` steps send fp32."""
+    state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=warm_up)
     return ddp(model, optimizer, 1000, (state, powerSGD_hook.powerSGD_hook))
 
 

@@ -1,6 +1,7 @@
 """Every way of training that the benchmarks on shaped links compare."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks import peers
@@ -20,14 +21,16 @@ class Side(NamedTuple):
         return work.measure(readings) if len(readings) == work.epochs else None
 
 
+LOCAL = {"mode": "local_sgd", "codec": "int4"}
+RANKS = (1, 2, 3, 4)
 SIDES = {
     "psmesh": Side({}),
     "psmesh int4": Side({"codec": "int4"}, 1 / 8),
-    "psmesh local_sgd int4": Side({"mode": "local_sgd", "codec": "int4"}, 1 / 8, 50),
-    "psmesh threshold": Side({"mode": "local_sgd", "codec": "threshold"}, 1 / 200),
+    "psmesh local_sgd int4": Side(LOCAL, 1 / 8, 40),
+    "psmesh delayed": Side(LOCAL | {"outer_delay": 4}, 1 / 8, 40),
     "DDP": Side(peers.ddp_small_buckets),
     "DDP fp16": Side(peers.ddp_fp16, 1 / 2),
-    "DDP PowerSGD": Side(peers.power_sgd, 1 / 200),
+    **{f"PowerSGD {r}": Side(partial(peers.power_sgd, rank=r), r / 200) for r in RANKS},
     "post-local SGD": Side(peers.post_local_sgd, 1, 50),
     "no exchange": Side(peers.alone, 0),
 }

@@ -22,7 +22,7 @@ from ps.data.feed import Collate, Feed
 from ps.data.slices import Span
 from ps.dry_run import dry_run
 from ps.errors import Interrupted
-from ps.fit import Fitted, fit
+from ps.fit import Fitted, fit, follow_run
 from ps.mesh import check_mesh
 from ps.model.copies import build_model, copy_but, lazy_names
 from ps.optim import lightning
@@ -156,6 +156,8 @@ class Trainer:
             open_display(self._epochs, self._validates_by_steps) as display,
             closing(DealtRows(df.sparkSession, mesh)) as rows,
         ):
+            if early:
+                follow_run(self._spec, run, self._resume)
             run.check(self._resume)  # these two refuse before the rows are read
             check_slots(rows.context, mesh)
             spec, inputs = self._prepare(rows, sources, inputs, display)

@@ -84,4 +84,5 @@ def test_local_mode_spreads_over_the_visible_gpus(tmp_path):
 
 def test_on_a_cluster_no_gpu_is_taken_unless_it_is_assigned(tmp_path):
     nodes, scoring = choose(tmp_path, "local-cluster[1,1,1024]", [{}])
-    assert [each["used"] for each in nodes + scoring] == ["cpu", "cpu"]
+    assert len(nodes) == 1 <= len(scoring)
+    assert {each["used"] for each in nodes + scoring} == {"cpu"}

@@ -234,9 +234,10 @@ from pyspark.sql import SparkSession
 from tests.spark.test_launch import *
 
 def note_threads(layer, inputs):
-    open(f"threads-{os.getpid()}-{torch.get_num_threads()}", "w").close()
+    if os.getpid() != driver:  # which tries the model on a few rows
+        open(f"threads-{os.getpid()}-{torch.get_num_threads()}", "w").close()
 
-model = mlp()
+model, driver = mlp(), os.getpid()
 model.register_forward_pre_hook(note_threads)
 rows = frame(SparkSession.builder.getOrCreate(), classes())
 Trainer(model=model, loss="cross_entropy").fit(rows)

@@ -15,10 +15,10 @@ demo: setup fashion-mnist
 		spark_jobs/train.py examples/fashion_mnist.toml
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow and not soak'
 
 test-slow: setup
-	$(VENV)/bin/pytest -m slow
+	$(VENV)/bin/pytest -m 'slow and not soak'
 
 # It installs nothing. Without .venv, it takes the Python on PATH, which needs no Spark.
 test-gpu:
@@ -33,6 +33,7 @@ gpu-wheels:
 		--only-binary :all: --python-version $(GPU_PYTHON) cloudpickle msgspec psutil safetensors
 
 soak: setup
+	$(VENV)/bin/pytest -m soak
 	AWKWARD_MODELS=500 $(VENV)/bin/pytest --numprocesses 2 tests/mesh/test_awkward.py
 	$(VENV)/bin/python -m tests.soak --spark
 	$(VENV)/bin/python -m tests.simulator 0 100000

@@ -43,6 +43,7 @@ def test_it_times_the_links_of_a_healthy_cluster(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_it_names_other_versions_and_unreachable_peers(cluster, tmp_path):
     first, second, _ = cluster.hosts
     older = tmp_path / "older/psmesh-0.0.1.dist-info"

@@ -124,6 +124,7 @@ assert [record["rows"] for record in result.history] == [200] * 5
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_source_that_gives_other_rows_once_an_executor_is_killed(tmp_path):
     (tmp_path / "job.py").write_text(FICKLE_SOURCE)
     job = run("spark-submit", "--master", LOCAL_CLUSTER, "job.py", cwd=tmp_path, path=[ROOT])

@@ -43,6 +43,7 @@ def scheduling(script, gpus, share):
     ]
 
 
+@pytest.mark.soak
 def test_fractions_of_gpus_under_a_mask_in_reused_workers(tmp_path):
     """Two GPUs hold four tasks of 0.4, not five. Five Python workers take turns."""
     script = tmp_path / "find-gpus"
@@ -76,6 +77,7 @@ def test_gpus_that_our_discovery_script_names_by_uuid(tmp_path, mask, named, set
     assert all(each["used"] == (each["given"] or "cpu") for each in nodes + scoring)
 
 
+@pytest.mark.soak
 def test_local_mode_spreads_over_the_visible_gpus(tmp_path):
     nodes, scoring = choose(tmp_path, "local[4]", [{"workers": 3, "servers": 1}], mask="3,1")
     assert Counter(each["used"] for each in nodes) == {GPUS[3]: 2, GPUS[1]: 1, "cpu": 1}

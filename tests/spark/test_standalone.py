@@ -91,6 +91,7 @@ def test_a_host_is_cut_off_and_a_spare_one_takes_over(spark, cluster, tmp_path):
     assert_same_bits(result.model, fit(frame(spark, classes())).model)
 
 
+@pytest.mark.soak
 def test_speculative_twins_change_nothing(spark, cluster, tmp_path):
     """Spark starts a twin only on another host, and for a lone task only past this threshold."""
     for host in cluster.hosts[:2]:
@@ -106,6 +107,7 @@ def test_speculative_twins_change_nothing(spark, cluster, tmp_path):
     assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)
 
 
+@pytest.mark.soak
 def test_dynamic_allocation_from_no_executors(spark, cluster, tmp_path):
     """Executors that hold a node outlast the idle timeout, and no count of them is configured."""
     for host in cluster.hosts[:2]:

@@ -10,7 +10,8 @@ from benchmarks.sides import SIDES, Side
 from benchmarks.workload import Measured, Workload
 from ps.coordinator.world import Pace
 
-TRANSFORMER = Workload(LARGE_TRANSFORMER, 2, rows_each=32, megabits=1000)
+# With 16 rows, its passes take about as long as its bytes do at 1 Gbit/s.
+TRANSFORMER = Workload(LARGE_TRANSFORMER, 2, epochs=2, rows_each=16, megabits=1000)
 # Rank 1 is PowerSGD's quickest step. `benchmarks.target` has the others.
 EVERY_STEP = ["psmesh", "psmesh int4", "DDP fp16", "PowerSGD 1", "DDP", "no exchange"]
 
@@ -41,7 +42,7 @@ def measure(
 
 
 def transformer(rounds: int) -> None:
-    measure("Transformer", TRANSFORMER, EVERY_STEP, rounds, seconds=3.5)
+    measure("Transformer", TRANSFORMER, EVERY_STEP, rounds, seconds=12)
 
 
 def resnet(rounds: int) -> None:
@@ -54,7 +55,7 @@ def mlp(rounds: int) -> None:
 
 def local(rounds: int) -> None:
     """The transformer at 100 Mbit/s. An epoch has two rounds, since its last is never delayed."""
-    work = replace(TRANSFORMER, megabits=100, steps=80, epochs=2)
+    work = replace(TRANSFORMER, megabits=100, steps=80)
     sides = {
         name: partial(SIDES[name].run, work) for name in ("psmesh local_sgd int4", "psmesh delayed")
     }

@@ -23,6 +23,7 @@ from ps.state.progress import Progress, Record, find_score, means, of_validation
 
 _POINTS = 100  # of the curves of a short run
 _LONGEST_STRIDE = 100
+_OVERLAPPED_STEPS, _LONGEST_LEG = 16, 5  # the steps to aim for, in up to so many times `pace.leg`
 _PLATEAU = "the plateau scheduler"
 
 
@@ -177,6 +178,8 @@ class Epochs:
         self._look_for_straggler(seconds, [trained for trained, _ in answers])
         self._look_at_network(stop - old.step, seconds, [trained for trained, _ in answers])
         fitting = self._schedule.pace.leg * (stop - old.step) / max(seconds, 1e-9)
+        if self._plan.overlaps:  # a leg's last exchange has no forward pass to hide behind
+            fitting = min(max(fitting, _OVERLAPPED_STEPS), _LONGEST_LEG * fitting)
         self._leg = max(1, min(int(fitting), 16 * self._leg))
         self._step_seconds = seconds / (stop - old.step)
         yield from self._balance(seconds, [trained for trained, _ in answers])

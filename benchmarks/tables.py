@@ -80,6 +80,46 @@ def growth(rounds: int) -> None:
     compare("bytes_sent a step", "kB", {f"{n:,} rows": sent[n].pop for n in sent}, rounds)
 
 
+class Ids(nn.Module):
+    """The least model around a table, so that the table decides its step rate."""
+
+    def __init__(self, rows: int | None) -> None:
+        super().__init__()
+        self.table, self.head = ps.Embedding(rows, WIDTH), nn.Linear(FIELDS * WIDTH, 2)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.table(ids).flatten(1))
+
+
+@dataclass(frozen=True)
+class EveryId(Clicks):
+    """An epoch holds each id once or twice, in no order: the worst case for an index."""
+
+    def rows(self, rank: int) -> dict[str, np.ndarray]:
+        ids = np.random.default_rng(0).permutation(self.table_rows)[rank :: self.workers]
+        ids = np.resize(ids, (self.steps * self.rows_each, FIELDS))
+        return {"features": ids, "label": ids[:, 0] % 2}
+
+
+def no_fixed_size(rounds: int) -> None:
+    """The first epoch makes the rows, and is not timed."""
+    for rows in (1_000_000, 10_000_000):
+        steps, memory = -(-rows // (2 * 512 * FIELDS)), {}
+
+        def rate(size: int | None, rows=rows, steps=steps, memory=memory) -> float:
+            epochs = 1 + -(-300 // steps)
+            work = EveryId(partial(Ids, size), steps, epochs, rows_each=512, table_rows=rows)
+            with watching_memory() as peaks:
+                measured = psmesh(work, replicas=1)
+            memory[size] = peaks.child
+            return measured.rate
+
+        sides = {"no fixed size": partial(rate, None), "sized": partial(rate, rows)}
+        compare(f"{rows:,} distinct ids", "steps/s", sides, rounds)
+        more = (memory[None] - memory[rows]) * 1e6 / (rows / 2)
+        print(f"  {more:.0f} more bytes a row, at the peak")
+
+
 def peers(rounds: int) -> None:
     for rows_each, megabits in ((128, None), (512, None), (512, 1000)):
         steps = 60_000 // rows_each
@@ -144,4 +184,4 @@ def memory(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, growth, peers, peers_memory, memory)
+    run_parts(__doc__, growth, no_fixed_size, peers, peers_memory, memory)

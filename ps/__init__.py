@@ -15,6 +15,7 @@ from ps.errors import (
 if TYPE_CHECKING:
     from ps.mesh import Mesh
     from ps.step.context import all_gather, log, position
+    from ps.tables.ids import ids
     from ps.tables.layers import Embedding, EmbeddingBag
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "StorageError",
     "TrainingError",
     "all_gather",
+    "ids",
     "log",
     "position",
 ]
@@ -35,6 +37,7 @@ __all__ = [
 _EXPORTS = {  # by module
     "mesh": ("Mesh",),
     "step.context": ("all_gather", "log", "position"),
+    "tables.ids": ("ids",),
     "tables.layers": ("Embedding", "EmbeddingBag"),
 }
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-import numpy as np
+import torch
 
 from ps import messages as m
-from ps.assemble import assemble
+from ps.assemble import assemble, join_blocks
 from ps.coordinator.roster import check_rows
 from ps.data.batches import count_windows, steps_per_epoch
 from ps.data.spool import Assignment, spool_partition
@@ -24,11 +24,13 @@ from ps.state.packing import pack, unpack
 from ps.state.parts import State
 from ps.state.progress import Record, add_logged, means, of_validation, points_of
 from ps.step.metrics import Scores
-from ps.tables.blocks import deal, first_blocks
+from ps.tables.blocks import Block, deal
+from ps.tables.growing import GrowingShard
 from ps.tables.layers import put_tables
 from ps.tables.store import RowStore
 from ps.tensors.seeding import seeded
 from ps.tensors.side_stream import open_side_stream
+from ps.warm_start import WarmStart, begin
 from ps.worker.worker import Worker
 
 
@@ -45,8 +47,9 @@ class _Alone:
         return 0
 
 
-def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
+def dry_run(spec: TrainSpec, rows: Assignment, steps: int, warm: WarmStart | None = None) -> Fitted:
     """Runs the code of a worker and a server, so an error is raised as it is."""
+    start = begin(spec := spec.copy(), warm)
     result, spec = spec.copy(), spec.fed(spec.feed)
     spec.model, spec.objective = copy.deepcopy((spec.model, spec.objective))
     device = choose_device(spec.device, gpu_in_turn(0), 0)
@@ -58,7 +61,7 @@ def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
         check_rows(counts := list(partition.counts.values()), validates=False)
         sizes, held = tuple(c.rows for c in counts), tuple(c.validation_rows for c in counts)
         assign = m.Assign(1, plan, sizes, held, (rows.span,), count_windows(sum(sizes), 0), "")
-        part = unpack(pack(State.initial(spec.model, spec.layout).part(plan, 0)))
+        part = unpack(pack(start.state().part(plan, 0)))
         worker = stack.enter_context(closing(Worker(spec, partition, 0, device, None, forks=False)))
         node, store = (
             NodeContext(0, spec, device, worker, alone, open_side_stream(device)),
@@ -66,7 +69,7 @@ def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
         )
         order = m.Restore((), 0, steps, (), None, ())
         training = stack.enter_context(closing(Training(node, assign, order, part, store, alone)))
-        for block in deal(first_blocks(spec.layout, spec.first_rows), plan):
+        for block in deal(start.blocks(), plan):
             store.fill(*block[0])
         store.open(None)
         record, untrained = _train(training, steps, steps_per_epoch(sum(sizes), spec.batch_size))
@@ -75,8 +78,11 @@ def dry_run(spec: TrainSpec, rows: Assignment, steps: int) -> Fitted:
         record |= of_validation(validated)
         record["skipped"] = sum(each.skipped for each in counts)
         assemble(result, State.join([unpack(training.state(steps))], plan))
-    tables = enumerate(spec.layout.tables)
-    put_tables(result.model, {t.name: store.weights(i, np.arange(t.rows)) for i, t in tables})
+    for index, (table, shard) in enumerate(zip(spec.layout.tables, store.own, strict=False)):
+        whole = Block(index, 0, shard.values[: shard.count])
+        if isinstance(shard, GrowingShard):
+            whole = whole._replace(ids=torch.from_numpy(shard.ids[: shard.count]))
+        put_tables(result.model, join_blocks(table, [whole], None))
     return Fitted(result.model, [record], {k: v for c in counts for k, v in c.shapes.items()})
 
 

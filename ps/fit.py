@@ -23,6 +23,7 @@ from ps.state.progress import Progress, Record
 from ps.state.run import Run, Stored
 from ps.state.stopping import EarlyStopping, Stopper
 from ps.step.metrics import higher_is_better
+from ps.warm_start import WarmStart, begin
 
 log = logging.getLogger("psmesh")
 
@@ -45,6 +46,7 @@ def fit(
     began: float | None = None,
     callbacks: Sequence[Callable[..., object]] = (),
     description: Mapping[str, bytes] = {},
+    warm: WarmStart | None = None,
 ) -> Fitted:
     """`began` is when the caller set out to load the rows, by `time.monotonic`.
 
@@ -57,9 +59,13 @@ def fit(
     start_training(spec.model, spec.in_eval)
     limits = spec.epochs, spec.max_steps
     listeners = Callbacks(callbacks, run, limits, partial(_read_model, spec, run))
-    resumed = None
-    if stored := run.start(resume):
+    stored, resumed = run.start(resume), None
+    run.identity["init_from"] = warm.digest if warm else "None"
+    start = begin(spec, warm)
+    if stored:
         resumed = stored.manifest
+        if resumed.identity.get("init_from", "None") != run.identity["init_from"]:
+            raise run.refusal("a run that did not begin from what init_from names now")
         _check_length(resumed.progress, spec, run)
         # A script may build its model without a seed, so what is not trained is stored too.
         load_fixed(spec.model, stored.fixed)
@@ -95,7 +101,9 @@ def fit(
         is_stopped=listeners.is_stopped,
     )
     try:
-        Driver(spec, schedule, run, launcher, observer, listeners, resumed, description).drive()
+        Driver(
+            spec, schedule, run, launcher, observer, listeners, resumed, start, description
+        ).drive()
     except AlreadyFinished:
         log.warning(
             "%s holds this run, finished, so nothing is trained. Raise epochs, or whichever limit "

@@ -159,6 +159,7 @@ class Fill(Message, frozen=True):
     table: int
     start: int
     planes: int
+    ids: int = 0  # in a table that grows, the payload begins with so many
 
 
 class Mirror(Message, frozen=True):
@@ -355,9 +356,10 @@ class Gather(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """Asks an owner for table rows. Payload: their indices among that owner's rows."""
+    """Asks an owner for table rows. Payload: their indices among its rows, or their ids."""
 
     table: int
+    trains: bool = False  # then an id that has no row gets its first values, and not zeros
 
 
 class Fetched(Message, frozen=True):
@@ -371,6 +373,7 @@ class Copy(Message, frozen=True):
     table: int
     start: int
     last: bool
+    ids: bool = False  # of a table that grows: the block holds the ids of rows that are to follow
 
 
 class Changes(Message, frozen=True):

@@ -28,7 +28,7 @@ from ps.step.forward import PRECISIONS, float_type
 from ps.step.losses import Objective
 from ps.strategies.solving import Solving
 from ps.strategies.strategy import Strategy
-from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
+from ps.tables.layers import find_tables, large_tables, put_tables, stand_in, table_tensors
 from ps.tables.remote import Remote
 from ps.torch_internals import sparing_the_compiler
 
@@ -147,8 +147,7 @@ class TrainSpec:
                 f"{idle[0]} is a ps.Embedding, whose rows live with their optimizer: it cannot be "
                 "frozen or left out of the optimizer. Give it lr=0, or use nn.Embedding"
             )
-        weights = {name: given.get_parameter(name) for name in trained}
-        self.first_rows = {name: w for name, w in weights.items() if not isinstance(w, Remote)}
+        self.first_rows = table_tensors(given, trained)
 
     def _check_tables(self) -> None:
         mesh = self.mesh
@@ -212,6 +211,7 @@ class TrainSpec:
             "model": repr(shapes),
             "set of trained parameters": repr([p.name for p in self.layout.parameters]),
             "set of sparse tables": repr([table.name for table in self.layout.tables]),
+            **{f"min_count of {t.name}": str(t.min_count) for t in self.layout.tables if t.grows},
             **({} if self.solver else {"optimizer": rehearsal.describe_optimizers()}),
             "scheduler": rehearsal.describe_schedulers(),
             "loss": self.objective.describe(),

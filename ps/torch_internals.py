@@ -124,3 +124,8 @@ def outside_forward() -> Iterator[None]:
     """Suspends autocast and `torch.func`, for server work that is done in the middle of a pass."""
     with torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
         yield
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name in the model that is not compiled."""
+    return name.replace("_orig_mod.", "")

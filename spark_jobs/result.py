@@ -7,11 +7,14 @@ from typing import Any
 from pyspark.sql import DataFrame
 from torch import nn
 
+from ps import SettingsError, checks
 from ps.data.feed import Collate
 from ps.state.progress import Record
 from ps.state.storage import Folder
+from ps.step.forward import Using
+from spark_jobs.columns.local import is_local
 from spark_jobs.columns.select import check_frame
-from spark_jobs.scoring import frames, saved
+from spark_jobs.scoring import frames, local, saved
 from spark_jobs.scoring.checkpoints import load_any
 from spark_jobs.scoring.description import TrainedModel
 
@@ -32,10 +35,19 @@ class Result:
         """One record an epoch, and one every `validate_every` steps."""
         return self._trained.history
 
-    def predict(self, df: DataFrame) -> DataFrame:
-        """`df` with `prediction` added and, for classes, `probability`."""
-        check_frame("the data to predict on", df)
-        return frames.predict(self._trained, df)
+    def predict(self, df: Any = None, using: Using | None = None, *, data: Any = None) -> Any:
+        """The data with `prediction` added and, for classes, `probability`.
+
+        It is a Spark DataFrame, which may be a stream, a pandas DataFrame or an Arrow table, and
+        comes back as the same kind. `using(model, inputs)` takes the place of the forward pass.
+        """
+        data = df if data is None else data  # it goes by either name
+        if using is not None and not (callable(using) and checks.takes(using, 2)):
+            raise SettingsError(f"using must be a function f(model, inputs), not {using!r}")
+        if is_local(data):
+            return local.predict(self._trained, data, using)
+        check_frame("data to predict on that is neither pandas nor Arrow", data, may_stream=True)
+        return frames.predict(self._trained, data, using)
 
     def evaluate(self, df: DataFrame) -> dict[str, Any]:
         """The `loss` and each metric, over all rows of `df`."""

@@ -3,16 +3,22 @@
 import importlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ps import SettingsError, StorageError
 from ps.state.locations import resolve
 from ps.state.progress import Record
 from spark_jobs.report.records import numbers
 
+if TYPE_CHECKING:
+    from spark_jobs.result import Result
+
+_LONGEST = 6000  # characters of a parameter, in MLflow
 _MLFLOW_REFUSES = re.compile(r"[^\w\-. /]")  # in a metric's name
 _UNLOGGED = ("step", "worker_seconds")  # the x-axis; and what grows with the number of workers
 
@@ -66,7 +72,8 @@ class TensorBoard(_Tracker):
 
 
 class MLflow(_Tracker):
-    """Logs to the run `run_id`, else to the active run, else to a new one."""
+    """Logs to the run `run_id`, else to the active run, else to a new one, which a resumed fit
+    goes on with. With `log_model`, the result becomes the run's artifact `model`."""
 
     def __init__(
         self,
@@ -75,37 +82,72 @@ class MLflow(_Tracker):
         run_name: str | None = None,
         run_id: str | None = None,
         tracking_uri: str | None = None,
+        log_model: bool = False,
     ) -> None:
         self._mlflow = _require("MLflow", "mlflow")
         for value in (experiment, run_name, run_id, tracking_uri):
             if value is not None and not (isinstance(value, str) and value):
                 raise SettingsError(f"MLflow's arguments are strings, but one is {value!r}")
+        if not isinstance(log_model, bool):
+            raise SettingsError(f"log_model must be True or False, not {log_model!r}")
         if run_id and (experiment or run_name):
             raise SettingsError(
                 "run_id names a run that exists, so leave out experiment and run_name"
             )
         self._experiment, self._run_name, self._tracking_uri = experiment, run_name, tracking_uri
-        self._run_id = run_id
-        self._is_ours = False
+        self._given, self._log_model = run_id, log_model
+        self._own: str | None = None  # the run that it has made for this fit
+        self._settings: Mapping[str, str] = {}  # that are yet to be logged
         if tracking_uri:
             with _failing("MLflow"):  # now, and not once training has begun
                 self._mlflow.MlflowClient(tracking_uri)
 
+    def state_dict(self) -> dict[str, str | None]:
+        return {"run": self._own}
+
+    def load_state_dict(self, state: Mapping[str, str | None]) -> None:
+        self._own = state["run"]
+
+    def log_settings(self, settings: Mapping[str, str]) -> None:
+        """A fit begins with this."""
+        self._settings, self._own = settings, None
+
+    def log_result(self, result: "Result") -> None:
+        from spark_jobs.scoring.pyfunc import save_for_mlflow
+
+        if self._log_model:
+            with self._run() as (client, run_id), tempfile.TemporaryDirectory() as folder:
+                client.log_artifacts(run_id, str(save_for_mlflow(result, Path(folder))), "model")
+
     def _write(self, records: Sequence[Record], restarts: bool) -> None:
-        if self._is_ours and restarts:
-            self._run_id, self._is_ours = None, False
         now = int(time.time() * 1000)
         metrics = [
             self._mlflow.entities.Metric(_MLFLOW_REFUSES.sub("_", name), value, now, record["step"])
             for record in records
             for name, value in _scalars(record).items()
         ]
+        with self._run() as (client, run_id):
+            client.log_batch(run_id, metrics, synchronous=True)
+
+    @contextmanager
+    def _run(self) -> Iterator[tuple[Any, str]]:
         with _failing("MLflow"):
             client = self._mlflow.MlflowClient(self._tracking_uri)
-            run_id = self._run_id or self._active_run() or self._create_run(client)
-            client.log_batch(run_id, metrics, synchronous=True)
-            if self._is_ours:  # a callback is not told which record is the last
+            run_id = self._given or self._active_run() or self._own or self._create_run(client)
+            if self._settings:
+                self._write_settings(client, run_id)
+            yield client, run_id
+            if run_id == self._own:  # a callback is not told which record is the last
                 client.set_terminated(run_id)
+
+    def _write_settings(self, client: Any, run_id: str) -> None:
+        """A parameter cannot change, so where a resumed fit has another value, that is a tag."""
+        known, entities = client.get_run(run_id).data.params, self._mlflow.entities
+        pairs = [(_MLFLOW_REFUSES.sub("_", k), v[:_LONGEST]) for k, v in self._settings.items()]
+        params = [entities.Param(*pair) for pair in pairs if pair[0] not in known]
+        tags = [entities.RunTag(name, now) for name, now in pairs if known.get(name, now) != now]
+        client.log_batch(run_id, params=params, tags=tags, synchronous=True)
+        self._settings = {}
 
     def _active_run(self) -> str | None:
         if self._experiment or self._run_name or self._tracking_uri:
@@ -114,11 +156,13 @@ class MLflow(_Tracker):
         return active.info.run_id if active else None
 
     def _create_run(self, client: Any) -> str:
-        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "psmesh")
-        found = client.get_experiment_by_name(name)
-        experiment_id = found.experiment_id if found else client.create_experiment(name)
-        run_id: str = client.create_run(experiment_id, run_name=self._run_name).info.run_id
-        self._run_id, self._is_ours = run_id, True
+        # `mlflow.set_experiment` leaves its choice in the second variable.
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        chosen = None if self._experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if not chosen:
+            found = client.get_experiment_by_name(name := name or "psmesh")
+            chosen = found.experiment_id if found else client.create_experiment(name)
+        self._own = run_id = str(client.create_run(chosen, run_name=self._run_name).info.run_id)
         return run_id
 
 

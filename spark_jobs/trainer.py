@@ -23,7 +23,7 @@ from ps.data.slices import Span
 from ps.dry_run import dry_run
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit, follow_run
-from ps.mesh import check_mesh
+from ps.mesh import check_mesh, choices
 from ps.model.copies import build_model, copy_but, lazy_names
 from ps.optim import lightning
 from ps.optim.factories import Configure
@@ -33,7 +33,8 @@ from ps.state.stopping import EarlyStopping
 from ps.step.forward import float_type
 from ps.step.losses import OWN, Objective
 from ps.step.metrics import name_metrics, needs_label
-from ps.tables.layers import find_tables, large_tables
+from ps.tables.layers import find_tables, large_tables, min_count
+from ps.warm_start import WarmStart
 from spark_jobs import trial
 from spark_jobs.columns import select
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
@@ -45,6 +46,7 @@ from spark_jobs.loading import findings
 from spark_jobs.loading.blocks import SLICES
 from spark_jobs.loading.dealing import DealtRows
 from spark_jobs.loading.source import Source, open_sources
+from spark_jobs.loading.statistics import with_encodings
 from spark_jobs.loading.summary import Summary
 from spark_jobs.report import write_report
 from spark_jobs.result import Result
@@ -52,10 +54,15 @@ from spark_jobs.scoring import saved
 from spark_jobs.scoring.builders import Builder
 from spark_jobs.scoring.checkpoints import describe_for_checkpoints
 from spark_jobs.scoring.description import TrainedModel, Usage
+from spark_jobs.scoring.starts import carry_inputs, open_start
 
 log = logging.getLogger("psmesh")
 
 _DRY_RUN_ROWS = 2000  # the fewest that are read, so as to meet most classes
+_LOGGED = (
+    "batch_size", "micro_batch_size", "epochs", "max_steps", "validate_every", "seed", "clip_norm",
+    "precision", "device",
+)  # fmt: skip
 
 
 class Trainer:
@@ -74,6 +81,7 @@ class Trainer:
         label: select.Names | Mapping[str, select.Names] | None = "label",
         weight: str | None = None,
         collate: Collate | None = None,
+        encode: bool = False,
         batch_size: int = 256,
         micro_batch_size: int | None = None,
         epochs: int = 1,
@@ -88,13 +96,22 @@ class Trainer:
         on_invalid: str = "error",
         run_dir: str | PathLike[str] | None = None,
         resume: str = "auto",
+        init_from: str | PathLike[str] | None = None,
         mesh: Mesh | None = None,
         **unknown: object,
     ) -> None:
         checks.keywords("Trainer", unknown, SETTINGS)
         if collate is not None and not callable(collate):
             raise SettingsError(f"collate must be a function f(columns, training), not {collate!r}")
-        self._model = build_model(model, seed)
+        if not isinstance(encode, bool) or (encode and collate):
+            raise SettingsError("encode must be True or False, and False if there is a collate")
+        if not isinstance(init_from, str | PathLike | None):
+            raise SettingsError(f"init_from must be a path, not {init_from!r:.80}: save it first")
+        self._encode, self._init_from, self._builder = encode, init_from, Builder.of(model)
+        self._is_open = self._builder is not None and self._builder.is_open
+        stand_in = self._builder.sized(1, 1) if self._builder and self._is_open else model
+        self._model = build_model(stand_in, seed)
+        self._is_sized = not self._is_open and not lazy_names(self._model)
         self._lightning, configure = _read_lightning(self._model, loss, optimizer, scheduler)
         if loss is None and label is not None and not self._lightning:
             raise SettingsError("loss is required. If the model returns its own, set loss='model'")
@@ -105,7 +122,6 @@ class Trainer:
         check_resume(resume, run_dir)
         self._run_dir = run_dir
         self._resume = resume
-        self._builder = Builder.of(model)
         self._objective = objective = Objective(
             OWN if loss is None else loss, name_label(self._named), weighted=weight is not None
         )
@@ -137,19 +153,20 @@ class Trainer:
             metrics=metrics,
             mesh=self._mesh,
         )
-        if not lazy_names(self._model):  # else the first rows must size it, in `fit`
+        if self._is_sized:  # else the first rows must size it, in `fit`
             self._spec = self._make_spec(model=self._model)
 
     @functools.cached_property
     def _spec(self) -> TrainSpec:
-        raise SettingsError("the model has lazy layers: run one batch through it first")
+        fix = "give them as numbers" if self._is_open else "run one batch through its lazy layers"
+        raise SettingsError(f"the model takes its sizes from the rows: {fix}")
 
     def fit(self, df: DataFrame, validation: DataFrame | float | None = None) -> Result:
         """Train on `df`. `validation` is a DataFrame, or the fraction of `df` to hold out."""
         began, mesh = time.monotonic(), self._mesh
-        inputs = self._describe(df, validation)
+        inputs, warm = self._open_start(self._describe(df, validation))
         sources = open_sources(df, validation, inputs, self._seed)
-        early = {} if lazy_names(self._model) else self._identity(self._spec, inputs)
+        early = self._identity(self._spec, inputs) if self._is_sized else {}
         with (
             _raising_signals(),
             open_run(self._run_dir, early, mesh.heartbeat_timeout) as run,
@@ -160,10 +177,11 @@ class Trainer:
                 follow_run(self._spec, run, self._resume)
             run.check(self._resume)  # these two refuse before the rows are read
             check_slots(rows.context, mesh)
-            spec, inputs = self._prepare(rows, sources, inputs, display)
+            spec, inputs = self._prepare(rows, sources, inputs, display, learns=not warm)
             run.identity = self._identity(spec, inputs)
             decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
             untrained, kept = self._untrained(spec, inputs), not run.temporary
+            self._tell_callbacks("log_settings", self._settings(spec, inputs))
             fitted = fit(
                 spec,
                 SparkLauncher(rows, decoder, mesh, spec.batch_size),
@@ -174,6 +192,7 @@ class Trainer:
                 began=began,
                 callbacks=self._callbacks,
                 description=describe_for_checkpoints(untrained, spec.has_eval_weights),
+                warm=warm,
             )
             if isinstance(validation, float):
                 _check_held_out(run, validation)
@@ -182,7 +201,8 @@ class Trainer:
                 saved.save(trained, run.folder / "model")
             if kept:
                 write_report(run.folder)
-        return Result(trained)
+        self._tell_callbacks("log_result", result := Result(trained))
+        return result
 
     def dry_run(
         self, df: DataFrame, validation: DataFrame | float | None = None, steps: int = 3
@@ -192,28 +212,31 @@ class Trainer:
         It calls no callback, and writes nothing.
         """
         count = checks.integer("steps", steps, 1) * self._batch_size
-        inputs = self._describe(df, validation)
+        inputs, warm = self._open_start(self._describe(df, validation))
         if isinstance(validation, DataFrame):
             validation = validation.limit(count)
         sources = open_sources(df.limit(max(count, _DRY_RUN_ROWS)), validation, inputs, self._seed)
         display = Display(1, steps=True)  # with no bar, which would draw over a debugger
         with _raising_signals(), closing(DealtRows(df.sparkSession, self._mesh)) as rows:
-            spec, inputs = self._prepare(rows, sources, inputs, display)
+            spec, inputs = self._prepare(rows, sources, inputs, display, learns=not warm)
             summary, blocks = rows.summary, rows.collect()
         # Validation rows may be of a class that the first training rows lack.
         partial_classes = "label" in inputs and inputs["label"].classes is not None
         skips = self._skip_invalid or (partial_classes and validation is not None)
         decoder = findings.make_decoder(inputs, summary, skips)
-        fitted = dry_run(spec, read_rows(Span(0, SLICES), decoder, blocks), steps)
+        fitted = dry_run(spec, read_rows(Span(0, SLICES), decoder, blocks), steps, warm)
         display.record(fitted.history[0] | {"epoch": 1})
         trained = _with_result(self._untrained(spec, inputs), fitted)
         trial.try_predicting(trained, summary)
         return Result(trained)
 
     def _prepare(
-        self, rows: DealtRows, sources: list[Source], inputs: Inputs, display: Display
+        self, rows: DealtRows, sources: list[Source], inputs: Inputs, display: Display, learns: bool
     ) -> tuple[TrainSpec, Inputs]:
-        """Deals the rows, and completes the spec and the inputs from them."""
+        """Deals the rows, and completes the spec and the inputs from them. A fit that starts from
+        another's weights `learns` no encoding."""
+        if learns and self._encode:
+            inputs = with_encodings(inputs, sources[0].training_rows())
         rows.load(sources, display.loading)
         found = self._complete(inputs, rows.summary)
         if _objects(found) != _objects(inputs):
@@ -222,6 +245,25 @@ class Trainer:
 
     def _feed(self, inputs: Inputs) -> Feed:
         return make_feed(inputs, self._collate, self._lightning)
+
+    def _settings(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:
+        """For trackers."""
+        identity = spec.identity()
+        settings: dict[str, object] = {
+            key: identity[key] for key in ("optimizer", "scheduler", "loss")
+        }
+        settings["model"] = self._builder.path if self._builder else type(spec.model).__name__
+        settings |= {f"model.{k}": v for k, v in getattr(self._builder, "arguments", {}).items()}
+        settings |= inputs | {name: getattr(spec, name) for name in _LOGGED}
+        settings |= {"encode": self._encode, "init_from": self._init_from, "run_dir": self._run_dir}
+        mesh = dataclasses.asdict(spec.mesh) | choices(spec.mesh)
+        settings |= {f"mesh.{name}": value for name, value in mesh.items()}
+        return {name: str(value) for name, value in settings.items() if value is not None}
+
+    def _tell_callbacks(self, method: str, news: object) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, method):
+                getattr(callback, method)(news)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:
         frames = [df]
@@ -234,11 +276,20 @@ class Trainer:
             frames.append(validation)
         model, collated = self._model, self._collate is not None
         floats = "float64" if float_type(model) == torch.float64 else "float32"
-        inputs = select.describe_inputs(frames, self._named, floats, collated)
+        hashes = any(map(min_count, model.modules()))
+        inputs = select.describe_inputs(frames, self._named, floats, collated, self._encode, hashes)
         label = inputs.get("label")
         if label and label.classes is not None and self._objective.outputs == "values":
             raise SettingsError(f"column {str(label)!r} holds strings, but the loss needs numbers")
         return inputs
+
+    def _open_start(self, inputs: Inputs) -> tuple[Inputs, WarmStart | None]:
+        if self._init_from is None:
+            return inputs, None
+        warm, earlier = open_start(self._init_from, self._run_dir)
+        if self._encode and not earlier:
+            raise SettingsError("the model of init_from was trained without encode")
+        return carry_inputs(earlier, inputs), warm
 
     def _identity(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:
         identity = spec.fed(self._feed(inputs)).identity()
@@ -256,13 +307,16 @@ class Trainer:
                 inputs, summary, ("features", "label"), not self._skip_invalid
             )
         bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
-        if bags or (find_tables(model) if lazy_names(model) else self._spec.layout.tables):
+        if bags or (self._spec.layout.tables if self._is_sized else find_tables(model)):
             return findings.with_ragged(inputs, summary, ("features",))
         return inputs  # here, arrays that differ in length are a fault in the data
 
     def _try_model(self, rows: DealtRows, inputs: Inputs) -> tuple[TrainSpec, Inputs]:
         """Tries the model on a few rows, and returns this fit's `TrainSpec` and inputs."""
-        if lazy_names(self._model):
+        if self._builder and self._is_open:
+            sized = trial.size_mlp(self._builder, rows.summary, inputs, self._objective)
+            spec = self._make_spec(model=build_model(sized, self._seed))
+        elif lazy_names(self._model):
             model = copy_but(self._model, large_tables(self._model).values())
             trial.size_lazy_layers(model, rows.summary, inputs, self._feed, self._seed)
             spec = self._make_spec(model=model)
@@ -294,8 +348,11 @@ class Trainer:
             collated=self._collate is not None,
             lightning=self._lightning,
         )
-        objective, metrics = spec.objective, spec.metrics
-        return TrainedModel(spec.model, usage, objective, metrics, self._builder, [], self._collate)
+        objective, metrics, builder = spec.objective, spec.metrics, self._builder
+        if builder and self._is_open:
+            first, *_, last = [p for p in spec.model.parameters() if p.dim() == 2] * 2
+            builder = builder.sized(first.shape[1], len(last))
+        return TrainedModel(spec.model, usage, objective, metrics, builder, [], self._collate)
 
 
 def _with_result(untrained: TrainedModel, fitted: Fitted) -> TrainedModel:

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import nn
@@ -17,13 +18,15 @@ from ps.spec import TrainSpec
 from ps.step.context import Context, Phase, using
 from ps.step.evidence import Findings, Purpose
 from ps.step.forward import Forward
+from ps.step.losses import Objective
 from ps.step.metrics import needs_classes
 from ps.step.probe import probe, unprobed
 from ps.tables.layers import put_tables
 from ps.tensors.seeding import seeded
 from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
-from spark_jobs.loading.findings import numeric_classes, sample_rows
+from spark_jobs.loading.findings import count_outputs, numeric_classes, sample_rows
 from spark_jobs.loading.summary import Summary
+from spark_jobs.scoring.builders import Builder
 from spark_jobs.scoring.description import TrainedModel
 from spark_jobs.scoring.predictions import predictions, row_outputs
 
@@ -55,6 +58,15 @@ def size_lazy_layers(
         raise SettingsError(
             f"{left[0]} is lazy, and a pass in eval() does not reach it: give the layer its size"
         )
+
+
+def size_mlp(builder: Builder, summary: Summary, inputs: Inputs, objective: Objective) -> Builder:
+    rows = sample_rows(inputs, summary)
+    if not isinstance(features := rows.get("features"), np.ndarray) or "label" not in rows:
+        raise DataError("sizes of 'auto' need valid rows, with a label and one set of features")
+    return builder.sized(
+        features[0].size, count_outputs(inputs, summary, objective.outputs == "classes")
+    )
 
 
 def read_output(

@@ -69,6 +69,7 @@ class Callbacks:
         self.show_weights = any(map(takes_run, functions))
         self._heard = self._stopped_at = 0  # records
         self._stored: dict[str, Any] = {}
+        self._is_stored = False
 
     def is_stopped(self, progress: Progress) -> bool:
         return 0 < self._stopped_at <= len(progress.history)
@@ -108,6 +109,8 @@ class Callbacks:
         for each in self._functions:
             if hasattr(each, "log_steps"):
                 each.log_steps(points)
+        if not self._heard and not self._is_stored:  # a tracker has just opened its run
+            self._store()
 
     def _call(self, functions: Sequence[Any], history: Sequence[Record]) -> None:
         handle, record = RunHandle(self._read_model), dict(history[-1])
@@ -118,6 +121,10 @@ class Callbacks:
             handle._read_model = None
         self._heard = max(self._heard, len(history))
         self._stopped_at = len(history) if handle._stopped else self._stopped_at
+        self._store()
+
+    def _store(self) -> None:
+        self._is_stored = True
         if self._keepers or self._stopped_at:
             stored = {"heard": self._heard, "stopped_at": self._stopped_at}
             stored |= {"limits": self._limits, "states": self._states()}  # type: ignore[dict-item]

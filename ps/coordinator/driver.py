@@ -42,12 +42,12 @@ from ps.spec import TrainSpec
 from ps.state.checkpoint import FIXED, Manifest
 from ps.state.journal import Journal
 from ps.state.packing import pack, pack_large, unpack
-from ps.state.parts import State
+from ps.state.parts import Start
 from ps.state.progress import Progress, Record
 from ps.state.run import Run
 from ps.state.writer import CheckpointWriter
 from ps.step.metrics import Scores
-from ps.tables.blocks import deal, first_blocks
+from ps.tables.blocks import deal
 
 log = logging.getLogger("psmesh")
 
@@ -75,11 +75,13 @@ class Driver:
         observer: Observer,
         callbacks: Callbacks,
         stored: Manifest | None,
+        start: Start,
         description: Mapping[str, bytes],
     ) -> None:
         """`description` has more files for each checkpoint."""
         self._callbacks = callbacks
         self._spec = spec
+        self._start = start
         self._schedule = schedule
         self._run = run
         self._launcher = launcher
@@ -207,7 +209,7 @@ class Driver:
                 "a run whose rows were dealt otherwise, and no whole checkpoint from an epoch's end"
             )
         progress = stored.manifest.progress if stored else Progress()
-        state = stored.state if stored else State.initial(self._spec.model, self._spec.layout)
+        state = stored.state if stored else self._start.state()
         if resumed:
             self._run.curves.resume(progress.base + progress.step)
             why = "" if progress == resumed.progress else ", since the rows are dealt out anew"
@@ -218,10 +220,7 @@ class Driver:
                 "The rest of it follows today's order, and so repeats some rows and omits others"
             )
         plan = stored.manifest.plan if stored else None
-        spec = self._spec
-        blocks = (
-            stored.checkpoint.blocks() if stored else first_blocks(spec.layout, spec.first_rows)
-        )
+        blocks = stored.checkpoint.blocks() if stored else self._start.blocks()
         return Recalled(
             progress,
             plan,

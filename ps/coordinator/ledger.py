@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ps.coordinator.world import Pace
+from ps.plan.model import Layout
 from ps.state.progress import Progress
 
 _STORED_A_SECOND = 200e6  # bytes; a guess, until a checkpoint has been timed
@@ -51,11 +52,12 @@ class Budget:
 class Ledger:
     """Tracks snapshots. One is committed once all copies are confirmed, and replaces the last."""
 
-    def __init__(self, pace: Pace, now: float, table_bytes: int = 0) -> None:
+    def __init__(self, pace: Pace, now: float, layout: Layout) -> None:
         self._count = 0
-        self._streams = table_bytes > 0  # a checkpoint's rows are read while training goes on
+        self._streams = bool(layout.tables)  # whose rows a checkpoint reads while training goes on
         self._snapshots = Budget(pace, pace.snapshot_gap, now)
-        self._checkpoints = Budget(pace, pace.checkpoint_gap, now, table_bytes / _STORED_A_SECOND)
+        expected = layout.table_bytes / _STORED_A_SECOND
+        self._checkpoints = Budget(pace, pace.checkpoint_gap, now, expected)
         self._pending: SnapshotCopies | None = None
         self._writing: int | None = None
         self.committed: SnapshotCopies | None = None

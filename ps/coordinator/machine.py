@@ -122,7 +122,7 @@ class Coordinator:
             yield from self._export()
             return self._carry_out(resize)
         self._ledger = self._ledger or Ledger(
-            self._schedule.pace, self._world.now(), self._schedule.layout.table_bytes
+            self._schedule.pace, self._world.now(), self._schedule.layout
         )
         ledger = self._ledger
         row_counts = self._roster.row_counts()

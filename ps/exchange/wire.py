@@ -61,7 +61,7 @@ class Wire:
         if isinstance(header, Norm) or not len(payload):
             return None
         if self._plan.holds_rows(header.shard):
-            return unpack_rows(payload, self._plan.layout.tables)
+            return unpack_rows(payload, self._plan.layout.stores)
         dtype = torch.uint8 if self._coded and not header.exact else self._dtypes[header.shard]
         return self._side.pinned(torch.frombuffer(payload, dtype=dtype))
 

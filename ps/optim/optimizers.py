@@ -13,7 +13,7 @@ from ps.optim.factories import Configuration, is_dense
 from ps.optim.placing import mark_host_tensors, place
 from ps.plan.model import Layout, Parameter, Table
 from ps.state.parts import OptimizerState, ParamGroups
-from ps.tables.layers import find_tables, is_large
+from ps.tables.layers import find_tables, is_large, min_count
 from ps.tables.remote import Remote
 from ps.tables.rules import RowOptimizer
 from ps.tensors.convert import dtype_name
@@ -98,6 +98,7 @@ class Optimizers:
                 itemsize=layers[0].weight.element_size(),
                 planes=self.tables[name].rule.planes,
                 large=is_large(layers),
+                min_count=min_count(layers[0]),
             )
             for name, layers in find_tables(self._model).items()
             if name in self.tables
@@ -112,6 +113,9 @@ class Optimizers:
     def with_modes(self) -> list[Any]:
         """Those that swap other weights in for evaluation, as schedule-free optimizers do."""
         return [each for each in self._all if hasattr(each, "train") and hasattr(each, "eval")]
+
+    def kinds(self) -> list[type]:
+        return list(map(type, self._all))
 
     def describe_optimizers(self) -> str:
         groups = [

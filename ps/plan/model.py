@@ -32,6 +32,11 @@ class Table(Struct, frozen=True):
     itemsize: int
     planes: int  # values stored for each weight: itself, and its optimizer's state
     large: bool  # a `ps.Embedding`, which no process may hold whole
+    min_count: int = 0  # above 0, it has no fixed size: an id gets a row when met so many times
+
+    @property
+    def grows(self) -> bool:
+        return self.min_count > 0
 
     @property
     def row_bytes(self) -> int:
@@ -42,13 +47,25 @@ class Table(Struct, frozen=True):
         return len(range(index, self.rows, owners))
 
 
-class Layout(Struct, frozen=True):
+class Layout(Struct, frozen=True, dict=True):
     """The trained tensors, in the model's order. Frozen ones are not here, and never travel."""
 
     parameters: tuple[Parameter, ...]
     single_owner: bool = False  # the optimizer may look across tensors
     tables: tuple[Table, ...] = ()
     statistics: int = 0  # a solver pushes so many values, and not gradients, for its one shard
+
+    @cached_property
+    def counters(self) -> dict[int, int]:
+        """For each table with a `min_count` above 1, the number of its counts among `stores`."""
+        counted = [index for index, table in enumerate(self.tables) if table.min_count > 1]
+        return {index: len(self.tables) + i for i, index in enumerate(counted)}
+
+    @cached_property
+    def stores(self) -> tuple[Table, ...]:
+        """All rows that owners keep: the tables, and then counts of the ids that have no row."""
+        names = (f"{self.tables[index].name} (its counts)" for index in self.counters)
+        return *self.tables, *(Table(name, 0, 1, "float32", 4, 1, True, 1) for name in names)
 
     @property
     def table_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """Makes an owner's table rows one more shard, beside the dense ones."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,10 +24,12 @@ class TableShards(Shards):
         names = [table.name for table in store.plan.layout.tables]
         self._optimizers = [dense.row_optimizers()[name] for name in names]
         self._steps = list(part.get("tables") or [0] * len(names))  # of each table's optimizer
+        weights: list[Any] = [model.get_parameter(name) for name in names]
+        firsts = [each.origin for each in weights], [each.first_state for each in self._optimizers]
         if is_empty:
-            weights: list[Any] = [model.get_parameter(name) for name in names]
-            origins = [None if part.get("tables") else weight.origin for weight in weights]
-            store.begin(origins, [each.first_state for each in self._optimizers])
+            store.begin(*firsts, draws=part.get("is_start", False))
+        else:
+            store.resume(*firsts)
 
     def average(self, shard: int, parts: Sequence[tuple[Any, float]]) -> Any:
         if not self._plan.holds_rows(shard):
@@ -35,16 +37,20 @@ class TableShards(Shards):
         total = sum(weight for _, weight in parts)
         factors = [weight / total for _, weight in parts] if len(parts) > 1 else None
         by_table: zip[tuple[Rows, ...]] = zip(*(values for values, _ in parts), strict=True)
-        return [add_up(each, factors) for each in by_table]
+        tables = len(self._optimizers)  # what follows are counts, which add up
+        return [add_up(each, factors if i < tables else None) for i, each in enumerate(by_table)]
 
     def squared_norm(self, means: Sequence[Values]) -> float:
         dense = [mean for mean in means if isinstance(mean, Tensor)]
-        rows = [each.values for mean in means if isinstance(mean, list) for each in mean]
+        rows = [each for mean in means if isinstance(mean, list) for each in self._parts(mean)]
         return self._dense.squared_norm(dense) + self._dense.squared_norm(rows)
 
     def norms(self, mean: Values) -> list[Tensor]:
-        parts = [mean] if isinstance(mean, Tensor) else [each.values for each in mean]
-        return [norm for part in parts for norm in self._dense.norms(part)]
+        return [norm for part in self._parts(mean) for norm in self._dense.norms(part)]
+
+    def _parts(self, mean: Values) -> list[Tensor]:
+        tables = len(self._optimizers)
+        return [mean] if isinstance(mean, Tensor) else [each.values for each in mean[:tables]]
 
     def take_rates(self) -> dict[int, float]:
         return self._dense.take_rates()
@@ -55,7 +61,7 @@ class TableShards(Shards):
         for shard in means.keys() - dense.keys():
             for table, (ids, values) in enumerate(means[shard].values or ()):
                 if table not in means[shard].unused:
-                    self._update(table, ids, values if scale == 1 else values * scale)
+                    self._update(table, ids, values, scale)
 
     def weights(self, shard: int, ahead: float | None = None) -> Any:
         """Of rows, only the clock is published. Workers fetch those that they need."""
@@ -70,8 +76,11 @@ class TableShards(Shards):
     def notices(self) -> Iterable[str]:
         return self._dense.notices()
 
-    def _update(self, table: int, ids: Ids, gradient: Tensor) -> None:
-        self._steps[table] += 1
-        update = partial(self._optimizers[table].update, self._steps[table], gradient=gradient)
+    def _update(self, table: int, ids: Ids, values: Tensor, scale: float) -> None:
+        update: Callable[[Tensor], Any] = partial(Tensor.add_, other=values[:, None])  # for counts
+        if table < len(self._optimizers):
+            self._steps[table] += 1
+            gradient = values if scale == 1 else values * scale
+            update = partial(self._optimizers[table].update, self._steps[table], gradient=gradient)
         with self._store.lock:
             self._store.own[table].change(ids, update)

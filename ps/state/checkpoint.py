@@ -124,7 +124,8 @@ class Checkpoint:
         found = (re.match(r"table-(\d+)-(\d+)", name) for name in self.manifest.checksums)
         for table, start in sorted((int(each[1]), int(each[2])) for each in found if each):
             if only in (None, table):
-                yield Block(table, start, self._load(block_file(table, start)))
+                stored = self._load(block_file(table, start))
+                yield Block(table, start, *(stored if isinstance(stored, tuple) else [stored]))
 
     def verify(self) -> None:
         """Checks the files that `state` and `fixed` do not read."""

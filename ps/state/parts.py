@@ -1,15 +1,16 @@
 """The whole training state, keyed by parameter name, and the part of it that one node holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NotRequired, TypedDict
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from ps.plan.model import Layout, Parameter, Piece, Plan
+from ps.tables.blocks import Block, first_blocks
 from ps.tensors.convert import dtype_of
 from ps.tensors.files import Chain
 
@@ -36,6 +37,7 @@ class ServerState(TypedDict):
 class Part(ServerState):
     worker: dict[str, Any]  # what the node's worker carries from step to step
     streams: dict[str, Any]  # error feedback, by shard
+    is_start: NotRequired[bool]  # of a run, so tables' rows are drawn before any are filled in
 
 
 @dataclass
@@ -91,9 +93,8 @@ class State:
                 )
         worker = self._worker(rank, plan.workers) if self.workers and rank < plan.workers else {}
         streams = self.streams[rank] if plan == self.plan else self._moved_streams(plan, rank)
-        return Part(
-            slices=slices, groups=self.groups, worker=worker, streams=streams, tables=self.tables
-        )
+        server = ServerState(slices=slices, groups=self.groups, tables=self.tables)
+        return {**server, "worker": worker, "streams": streams, "is_start": self.plan is None}
 
     def _moved_streams(self, plan: Plan, rank: int) -> dict[str, Any]:
         """Under another plan, each worker is left with the mean of what workers had yet to send."""
@@ -122,6 +123,17 @@ class State:
         tallies = [each["tally"] for each in self.workers[rank::count]]
         tally = tuple(map(sum, zip(*tallies, strict=True)))
         return {**self.workers[rank % len(self.workers)], "tally": tally}
+
+
+class Start(NamedTuple):
+    """What a run begins with, for as long as it has no snapshot."""
+
+    state: Callable[[], State]
+    blocks: Callable[[], Iterable[Block]]  # of the tables whose rows are not drawn
+
+    @classmethod
+    def of(cls, model: nn.Module, layout: Layout, rows: Mapping[str, Tensor]) -> "Start":
+        return cls(partial(State.initial, model, layout), partial(first_blocks, layout, rows))
 
 
 def cut(value: Any, piece: Piece, parameter: Parameter) -> Any:

@@ -13,7 +13,7 @@ from ps.state.checkpoint import MANIFEST, SHARED, Manifest, block_file, checksum
 from ps.state.packing import pack
 from ps.state.run import Run
 from ps.state.storage import Folder
-from ps.tables.blocks import Span, requests, spans, stitch
+from ps.tables.blocks import Span, following, requests, spans, stitch
 
 _SHARED_BYTES = 64 << 10
 
@@ -58,7 +58,7 @@ class CheckpointWriter:
             for name, data in self._constants.items():
                 (self._share if len(data) > _SHARED_BYTES else self._store)(draft, name, data)
             draft.manifest, draft.ask = manifest, ask
-            draft.spans.extend(spans(manifest.plan.layout))
+            draft.spans.extend(spans(manifest.plan))
             self._ask_for_rows(draft, manifest.plan)
 
         self._submit(snapshot, add)
@@ -101,6 +101,7 @@ class CheckpointWriter:
         draft.excerpts[owner] = rows
         if len(draft.excerpts) == len(plan.table_owners):
             span, excerpts, draft.excerpts = draft.spans.popleft(), draft.excerpts, {}
+            draft.spans.extendleft(following(span, excerpts, plan))
             self._ask_for_rows(draft, plan)  # the next block travels while this one is written
             block = stitch(span, excerpts, plan)
             self._store(draft, block_file(span.table, span.start), pack(block))

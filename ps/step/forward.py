@@ -17,6 +17,9 @@ from ps.torch_internals import BatchNorm
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+Using = Callable[[nn.Module, Any], Any]  # stands for the forward pass, given the model and inputs
+
+
 class Outcome(NamedTuple):
     output: Any
     label: Any
@@ -30,8 +33,15 @@ def float_type(model: nn.Module) -> torch.dtype:
 
 
 class Forward:
-    def __init__(self, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        precision: str = "fp32",
+        using: Using | None = None,
+    ) -> None:
         self.model = model
+        self._using = using
         self._device = device
         self._float = float_type(model)
         self._half = PRECISIONS[precision]
@@ -41,8 +51,8 @@ class Forward:
         label, weight = map_tensors(lambda t: t.to(self._device), [batch.label, batch.weight])
         host, current().rows = batch.host or batch, batch.rows
         call = partial(run_step, label=label) if batch.lightning else _call_forward
-        if batch.rows > 1:
-            return Outcome(self._run(call, inputs), label, weight, batch.rows, host)
+        if batch.rows > 1 or self._using:
+            return Outcome(self._run(self._using or call, inputs), label, weight, batch.rows, host)
         with _spare_batch_norm(self.model):
             output = self._run(call, inputs)
         squeezed = isinstance(output, Tensor) and output.shape[:1] != (1,)

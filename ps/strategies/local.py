@@ -27,6 +27,7 @@ from ps.optim.optimizers import Optimizers
 from ps.plan.model import Layout, Parameter, Piece, Plan
 from ps.server.machine import Arithmetic, Mean, Server, T
 from ps.server.shards import DenseShards, ServerContext, Shards
+from ps.state.parts import OptimizerState, ParamGroups, State
 from ps.step.passes import Gradient
 from ps.strategies.strategy import Pusher, Strategy, WorkerContext
 from ps.strategies.whitening import BLOCK_ROWS, whiten_
@@ -99,6 +100,11 @@ class LocalSGD(Strategy):
             grain = BLOCK_ROWS * max(1, math.prod(parameter.shape[1:]))
         return structs.replace(parameter, divisible=parameter.size > 1, grain=grain)
 
+    def put_optimizer_state(
+        self, state: State, slots: dict[str, OptimizerState], groups: ParamGroups
+    ) -> None:
+        state.workers = [{"slots": slots, "groups": groups, "tally": ()}]
+
     def pusher(self, context: WorkerContext) -> Pusher:
         return LocalPusher(context, self)
 
@@ -159,8 +165,9 @@ class LocalPusher(Pusher):
         self._optimizers = context.make_optimizers(self.replica.model)
         self._optimizers.fuse()
         self._optimizers.put_groups(context.state.get("groups", []))
-        for name, parameter in self._named if "slots" in context.state else ():
-            self._optimizers.put_slots(name, parameter, context.state["slots"][name])
+        for name, parameter in self._named:
+            if slots := context.state.get("slots", {}).get(name):
+                self._optimizers.put_slots(name, parameter, slots)
         self._anchors: dict[int, Tensor] = {}  # each shard as this round began
         self._weight: float = context.state.get("unpushed", 0.0)  # of the rows since the last push
         self._used = set(context.state.get("used", ()))  # the parameters that they gave a gradient

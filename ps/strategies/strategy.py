@@ -15,6 +15,7 @@ from ps.optim.optimizers import Optimizers
 from ps.plan.model import Layout, Plan
 from ps.server.machine import Arithmetic, Server, T
 from ps.server.shards import DenseShards, ServerContext, Shards
+from ps.state.parts import OptimizerState, ParamGroups, State
 from ps.step.passes import Gradient, Passes
 from ps.step.replica import Replica
 
@@ -107,6 +108,12 @@ class Strategy(ABC):
     def resumed_defaults(cls, stored: Mapping[str, str]) -> dict[str, Any]:
         """Settings that a run with this `identity` keeps, unless the user gives others."""
         return {}
+
+    def put_optimizer_state(
+        self, state: State, slots: dict[str, OptimizerState], groups: ParamGroups
+    ) -> None:
+        """Puts the state of the user's optimizer, by parameter, where a new run will find it."""
+        state.slots, state.groups = slots, groups
 
     @abstractmethod
     def pusher(self, context: WorkerContext) -> Pusher: ...

@@ -35,17 +35,19 @@ class Fetcher:
         taken, self._bytes = self._bytes, 0
         return taken
 
-    def fetch(self, table: int, ids: Sequence[Ids]) -> Tensor:
+    def fetch(self, table: int, ids: Sequence[Ids], trains: bool) -> Tensor:
         plan, answers = self._store.plan, self._answers
         wanted = dict(zip(plan.table_owners, ids, strict=True))
         asked = [owner for owner, each in wanted.items() if len(each) and owner != self._rank]
         for owner in asked:
-            self._bytes += self._peers.send(owner, Fetch(table), wanted[owner].data.cast("B"))
-        own = self._store.weights(table, wanted[self._rank]) if self._rank in wanted else None
+            payload = wanted[owner].data.cast("B")
+            self._bytes += self._peers.send(owner, Fetch(table, trains), payload)
+        ours = wanted.get(self._rank)
+        own = None if ours is None else self._store.weights(table, ours, trains)
         with outside_forward():
             self._wait(lambda: len(answers) == len(asked))
         self._bytes += sum(_HEADER + len(answer) for answer in answers.values())
-        found = plan.layout.tables[table]
+        found = plan.layout.stores[table]
         return torch.cat(
             [
                 own
@@ -59,5 +61,6 @@ class Fetcher:
         if isinstance(message, Fetched):
             self._answers[sender] = payload
         else:
-            rows = self._store.weights(message.table, np.frombuffer(payload, np.int64))
+            ids = np.frombuffer(payload, np.int64)
+            rows = self._store.weights(message.table, ids, message.trains)
             self._peers.send(sender, Fetched(), raw(rows))

@@ -8,33 +8,73 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ps.plan.model import Plan
+from ps.plan.model import Plan, Table
+from ps.tables.ids import first_keys, from_keys, to_keys
 from ps.tables.layers import find_tables
 from ps.tables.remote import Found, Remote, veil_nested
 from ps.tables.rows import Gradients, IdGroups, Ids, Rows, add_up
-from ps.tensors.convert import to_device
+from ps.tensors.convert import dtype_of, to_device
 
-FetchRows = Callable[[int, Sequence[Ids]], Tensor]  # takes a table, and each owner's row numbers
+# It takes a table, each owner's ids, and whether the rows are to be trained.
+FetchRows = Callable[[int, Sequence[Ids], bool], Tensor]
+Gather = Callable[[Tensor], Tensor]  # every worker's tensor, where they step together
+
+
+class Keys:
+    """Here a row goes by a key that sorts by owner.
+
+    With K owners, row i is row i // K of owner i % K, so that popular rows spread evenly. A table
+    that grows has the keys of `ps.tables.ids`, and its owners know a row by its id.
+    """
+
+    def __init__(self, table: Table, owners: int) -> None:
+        self._grows, self._owners, self._span = table.grows, owners, table.share(0, owners)
+        self._firsts = first_keys(owners) if table.grows else np.arange(owners) * self._span
+
+    def of(self, ids: Ids) -> Ids:
+        if self._grows:
+            return to_keys(ids)
+        number = ids // self._owners
+        return (ids - number * self._owners) * self._span + number
+
+    def split(self, keys: Ids) -> list[Ids]:
+        """What each owner calls its rows among these ascending keys."""
+        edges = keys.searchsorted(self._firsts[1:])
+        if self._grows:
+            return np.split(from_keys(keys), edges)
+        return [
+            part - first for part, first in zip(np.split(keys, edges), self._firsts, strict=True)
+        ]
 
 
 class Lookups:
-    """Serves a model's table lookups from the owners, and collects the rows' gradients.
-
-    With K owners, row i is row i // K of owner i % K, so that popular rows spread evenly. Here a
-    row goes by a key that sorts by owner, and then by the owner's number for it.
-    """
+    """Serves a model's table lookups from the owners, and collects the rows' gradients."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, rank: int, fetch: FetchRows, device: torch.device
+        self,
+        model: nn.Module,
+        plan: Plan,
+        rank: int,
+        fetch: FetchRows,
+        gather: Gather,
+        device: torch.device,
     ) -> None:
         self._fetch = fetch
+        self._gather = gather
         self._device = device
-        self._owners = len(plan.table_owners)
+        self._layout, owners = plan.layout, len(plan.table_owners)
         # Our own rows go last, so that other servers start while we work on these.
-        self._order = sorted(range(self._owners), key=lambda i: plan.table_owners[i] == rank)
-        self._spans = [table.share(0, self._owners) for table in plan.layout.tables]
-        self._used: list[list[_Lookup]] = [[] for _ in self._spans]  # in this step
-        self._nothing = []
+        self._order = sorted(range(owners), key=lambda i: plan.table_owners[i] == rank)
+        self._keys = [Keys(table, owners) for table in plan.layout.stores]
+        # In this step, by table: its lookups; and the ids with no row that this worker has met,
+        # and that all have, each with its count.
+        self._used: list[list[_Lookup]] = [[] for _ in plan.layout.tables]
+        self._met: dict[int, list[Rows]] = {index: [] for index in plan.layout.counters}
+        self._met_by_all: dict[int, list[Rows]] = {index: [] for index in plan.layout.counters}
+        self._nothing = [
+            Rows(np.empty(0, np.int64), torch.empty(0, table.width, dtype=dtype_of(table.dtype)))
+            for table in plan.layout.stores
+        ]
         self._hooks = []
         self._weights: list[Remote] = []
         layers = find_tables(model)
@@ -43,8 +83,6 @@ class Lookups:
             assert isinstance(weight, Remote)
             weight.finder = partial(self._find, index)
             self._weights.append(weight)
-            empty = torch.empty(0, table.width, dtype=weight.dtype)
-            self._nothing.append(Rows(np.empty(0, np.int64), empty))
             self._hooks += [
                 layer.register_forward_pre_hook(veil_nested, with_kwargs=True)
                 for layer in layers[table.name]
@@ -59,6 +97,8 @@ class Lookups:
     def clear(self) -> None:
         for lookups in self._used:
             lookups.clear()
+        for met in (*self._met.values(), *self._met_by_all.values()):
+            met.clear()
 
     def leaves(self) -> list[Tensor]:
         """The tensors whose `.grad` is the step's gradient so far."""
@@ -68,13 +108,13 @@ class Lookups:
         return [rows.values for rows in self._gradients() if rows]
 
     def by_owner(self) -> Iterator[tuple[int, Gradients, tuple[int, ...]]]:
-        """For each owner: its index, its gradients, and the tables that got none at all."""
-        gradients = self._gradients()
-        unused = tuple(index for index, rows in enumerate(gradients) if rows is None)
+        """For each owner: its index, its gradients and counts, and the stores that got none."""
+        pushed = self._gradients() + [add_up(met) if met else None for met in self._met.values()]
+        unused = tuple(index for index, rows in enumerate(pushed) if rows is None)
         split = []
-        for index, rows in enumerate(gradients):
+        for index, rows in enumerate(pushed):
             keys, values = rows or self._nothing[index]
-            ids = self._split(index, keys)
+            ids = self._keys[index].split(keys)
             split.append(list(map(Rows, ids, values.cpu().split([len(each) for each in ids]))))
         return ((i, [each[i] for each in split], unused) for i in self._order)
 
@@ -83,30 +123,53 @@ class Lookups:
         return [add_up(parts) if parts else None for parts in found]
 
     def _find(self, table: int, ids: Tensor, padding: int | None) -> Found:
-        groups = IdGroups.of(self._key(table, ids.cpu().numpy().astype(np.int64, copy=False)))
-        rows = to_device(self._fetch(table, self._split(table, groups.ids)), self._device)
-        at = np.flatnonzero(groups.ids == (-1 if padding is None else self._key(table, padding)))
-        lookup = _Lookup(groups, rows, int(at[0]) if len(at) else None)
-        if torch.is_grad_enabled():
-            rows.requires_grad_()
+        keys, trains = self._keys[table], torch.is_grad_enabled()
+        groups = IdGroups.of(keys.of(ids.cpu().numpy().astype(np.int64, copy=False)))
+        rows = self._fetch(table, keys.split(groups.ids), trains)
+        still = None if padding is None else groups.ids == keys.of(np.array([padding]))
+        at = int(still.argmax()) if still is not None and still.any() else None
+        if trains and table in self._met:
+            rare = self._count(table, groups, at)
+            rows[torch.from_numpy(rare)], still = 0, rare if still is None else rare | still
+        lookup = _Lookup(groups, to_device(rows, self._device), at, still)
+        if trains:
+            lookup.rows.requires_grad_()
             self._used[table].append(lookup)
         return lookup
 
-    def _key(self, table: int, ids: Any) -> Any:
-        number = ids // self._owners
-        return (ids - number * self._owners) * self._spans[table] + number
+    def _count(self, table: int, groups: IdGroups, padding: int | None) -> np.ndarray:
+        """Counts the ids that have no row. Marks those that are still below `min_count`."""
+        counter, keys = self._layout.counters[table], groups.ids
+        before = self._fetch(counter, self._keys[table].split(keys), True)  # infinite, with a row
+        new = before.isfinite().view(-1).numpy()
+        if padding is not None:
+            new[padding] = False
+        ours = np.stack([keys[new], groups.sizes()[new]], 1)
+        for met, pairs in (
+            (self._met, ours),
+            (self._met_by_all, self._gather(torch.from_numpy(ours)).numpy()),
+        ):
+            met[table].append(_counted(pairs))
+        known, counts = add_up(self._met_by_all[table])
+        before[new] += counts[known.searchsorted(keys[new])]
+        return (before < self._layout.tables[table].min_count).view(-1).numpy()
 
-    def _split(self, table: int, keys: Ids) -> list[Ids]:
-        firsts = np.arange(self._owners + 1) * self._spans[table]
-        edges = keys.searchsorted(firsts)
-        return [keys[edges[i] : edges[i + 1]] - firsts[i] for i in range(self._owners)]
+
+def _counted(pairs: Ids) -> Rows:
+    """From lines of a key and a count."""
+    groups = IdGroups.of(pairs[:, 0].copy())
+    return Rows(groups.ids, groups.sum(torch.from_numpy(pairs[:, 1:]).float()))
 
 
 class _Lookup:
-    def __init__(self, groups: IdGroups, rows: Tensor, padding: int | None) -> None:
+    def __init__(
+        self, groups: IdGroups, rows: Tensor, padding: int | None, still: np.ndarray | None
+    ) -> None:
+        """`still` marks rows that must not move, or be made: padding, and ids that are too rare."""
         self.groups = groups
         self.rows = rows
         self.padding = padding
+        self._moving = np.flatnonzero(~still) if still is not None and still.any() else None
         self.places = to_device(torch.from_numpy(groups.inverse()), rows.device)
 
     def spread(self) -> Tensor:
@@ -114,12 +177,13 @@ class _Lookup:
         return spread
 
     def gradient(self) -> Rows | None:
-        """The rows' gradient, less the padding row, whose optimizer state must not move."""
         if (values := self.rows.grad) is None:
             return None
-        if (at := self.padding) is None:
+        if (moving := self._moving) is None:
             return Rows(self.groups.ids, values)
-        return Rows(np.delete(self.groups.ids, at), torch.cat([values[:at], values[at + 1 :]]))
+        return Rows(
+            self.groups.ids[moving], values[to_device(torch.from_numpy(moving), values.device)]
+        )
 
 
 class _Spread(torch.autograd.Function):

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -74,7 +75,7 @@ class Remote(nn.Parameter):
     ) -> Any:
         kwargs = dict(kwargs or {})
         if signature := _SIGNATURES.get(func):
-            return _look_up(func, **signature.bind(*args, **kwargs).arguments)
+            return _look_up_by_place(func, **signature.bind(*args, **kwargs).arguments)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         table, *rest = args or [kwargs.pop("tensor", None)]
         with as_plain_tensors():
@@ -90,8 +91,8 @@ class Remote(nn.Parameter):
                     return Remote(table.shape, like, table.origin)
                 if name == "full_like":  # Adagrad's state, which the servers keep
                     return table.new_full((), rest[0]).expand(table.shape)
-                if table.origin and (draw := _DRAWS.get(name)):
-                    table.origin = _drawn(table.origin, *draw(*rest, **kwargs))
+                if table.origin and (rule := _DRAWS.get(name)):
+                    table.origin = _drawn(table.origin, *rule(*rest, **kwargs))
                     return table
         raise SettingsError(
             f"{table.label if isinstance(table, Remote) else 'a table'} keeps its rows on the "
@@ -142,13 +143,13 @@ def veil_nested(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(map(veil, args)), {name: veil(value) for name, value in kwargs.items()}
 
 
-def check_ids(ids: Tensor, rows: int, label: str) -> None:
+def check_ids(ids: Tensor, rows: int | None, label: str) -> None:
     if ids.dtype not in (torch.int64, torch.int32):
         raise DataError(
             f"{label} was given ids of type {ids.dtype}. Name an integer column alone, or under a "
             "keyword of its own: a list of columns is joined into floats"
         )
-    if ids.numel():
+    if ids.numel() and rows is not None:
         low, high = map(int, torch.aminmax(ids))
         if low < 0 or high >= rows:
             raise DataError(
@@ -157,7 +158,7 @@ def check_ids(ids: Tensor, rows: int, label: str) -> None:
             )
 
 
-def _look_up(
+def _look_up_by_place(
     func: Callable[..., Tensor],
     input: Any,
     weight: Remote,
@@ -165,44 +166,64 @@ def _look_up(
     sparse: bool = True,
     **options: Any,
 ) -> Tensor:
-    """Run torch's own function on the distinct rows alone."""
-    nested = input.nested if isinstance(input, _Veiled) else None
-    ids = input if nested is None else nested.values()
-    count, width = weight.shape
-    check_ids(ids, count, weight.label)
+    if not (count := len(weight)):
+        raise SettingsError(f"{weight.label} has no fixed size: call the layer with the ids")
     padding = None if padding_idx is None else padding_idx % count
-    found = (weight.finder or _Drawn(weight))(ids.reshape(-1), padding)
+    finder = weight.finder or partial(draw, weight)
+    return look_up(func, input, finder, count, weight.label, padding, **options)
+
+
+def look_up(
+    func: Callable[..., Tensor],
+    input: Any,
+    finder: Finder,
+    count: int | None,
+    label: str,
+    padding: int | None,
+    **options: Any,
+) -> Tensor:
+    """Runs torch's own function on the distinct rows alone."""
+    nested = _nested(input)
+    ids = input if nested is None else nested.values()
+    check_ids(ids, count, label)
+    found = finder(ids.reshape(-1), padding)
     if func is F.embedding:
-        out = found.spread().view(*ids.shape, width)
+        out = found.spread().view(*ids.shape, found.rows.shape[1])
         if nested is None:
             return out
         return torch.nested.nested_tensor_from_jagged(out, nested.offsets())
     if nested is not None:
         options |= {"offsets": nested.offsets(), "include_last_offset": True}
         if (factors := options.get("per_sample_weights")) is not None:
-            if not isinstance(factors, _Veiled) or not nested.offsets().equal(
-                factors.nested.offsets()
-            ):
-                raise DataError(f"{weight.label} needs as many weights as ids in each row")
-            options["per_sample_weights"] = factors.nested.values()
+            factors = _nested(factors)
+            if factors is None or not nested.offsets().equal(factors.offsets()):
+                raise DataError(f"{label} needs as many weights as ids in each row")
+            options["per_sample_weights"] = factors.values()
     return func(found.places.view(ids.shape), found.rows, padding_idx=found.padding, **options)
 
 
-class _Drawn:
-    """Before training, a lookup gives the first values, so that a model can be tried out."""
+def _nested(given: Any) -> Any:
+    return given.nested if isinstance(given, _Veiled) else given if given.is_nested else None
 
-    def __init__(self, table: Remote) -> None:
-        self._table = table
 
-    def __call__(self, ids: Tensor, padding: int | None) -> Found:
-        table = self._table
-        assert table.origin
-        distinct, self.places = ids.unique(return_inverse=True)
-        self.rows = table.origin.rows(distinct.cpu().numpy(), table.shape[1])
-        self.rows = self.rows.to(table.device, table.dtype)
-        listed = distinct.tolist()
-        self.padding = listed.index(padding) if padding in listed else None
-        return self
+class Distinct:
+    """A lookup outside a fit. `rows_of` takes the distinct ids, in ascending order."""
+
+    def __init__(self, rows_of: Callable[[Tensor], Tensor], ids: Tensor, padding: int | None):
+        distinct, self.places = ids.long().unique(return_inverse=True)
+        self.rows = rows_of(distinct)
+        at = [] if padding is None else (distinct == padding).nonzero().view(-1).tolist()
+        self.padding: int | None = next(iter(at), None)
 
     def spread(self) -> Tensor:
         return self.rows[self.places]
+
+
+def draw(table: Remote, ids: Tensor, padding: int | None) -> Found:
+    """Before training, a lookup gives the first values, so that a model can be tried out."""
+
+    def first_values(ids: Tensor) -> Tensor:
+        assert table.origin
+        return table.origin.rows(ids.cpu().numpy(), table.shape[1]).to(table.device, table.dtype)
+
+    return Distinct(first_values, ids, padding)

@@ -34,23 +34,28 @@ class IdGroups(NamedTuple):
 
     @classmethod
     def of(cls, ids: Ids) -> "IdGroups":
-        shift = len(ids).bit_length()
-        if int(ids.max(initial=0)) >> (63 - shift):
-            order = np.argsort(ids, kind="stable")
-            ordered = ids[order]
-        else:  # a sort of ids with their places attached is several times as fast
-            packed = np.sort(ids << shift | np.arange(len(ids)))
-            order, ordered = packed & ((1 << shift) - 1), packed >> shift
+        # A sort of ids with their places attached is several times as fast as `argsort`.
+        shift, places = len(ids).bit_length(), np.arange(len(ids))
+        low = (1 << shift) - 1
+        if not int(ids.view(np.uint64).max(initial=0)) >> (63 - shift):
+            packed = np.sort(ids << shift | places)
+            order, ordered = packed & low, packed >> shift
+        else:  # hashes, which their high bits nearly always tell apart
+            ordered = ids[order := np.sort(ids & ~low | places) & low]
+            if (ordered[1:] < ordered[:-1]).any():
+                ordered = ids[order := np.argsort(ids, kind="stable")]
         first = np.ones(len(ids), bool)
         np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
         starts = np.flatnonzero(first)
         return cls(ordered[starts], order, starts)
 
+    def sizes(self) -> Ids:
+        return np.diff(self.starts, append=len(self.order))
+
     def inverse(self) -> Ids:
         """The group of each given id."""
-        sizes = np.diff(self.starts, append=len(self.order))
         inverse = np.empty_like(self.order)
-        inverse[self.order] = np.repeat(np.arange(len(self.ids)), sizes)
+        inverse[self.order] = np.repeat(np.arange(len(self.ids)), self.sizes())
         return inverse
 
     def sum(self, values: Tensor, factors: Tensor | None = None) -> Tensor:

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ps.messages import Payload
 from ps.plan.model import Table
+from ps.tables.memory import as_rows, grown, reserve
 from ps.tables.origin import Origin
 from ps.tables.rows import Ids, Rows
-from ps.tensors.convert import dtype_of
+from ps.tensors.convert import raw
 
 _DRAWN_VALUES = 1 << 16  # at a time, so that the work stays in cache
 
@@ -20,21 +22,24 @@ class RowShard:
     def __init__(self, table: Table, index: int, owners: int) -> None:
         self.table = table
         self._index, self._owners = index, owners
-        self.values = _reserve(table, table.share(index, owners))
+        self.count = table.share(index, owners)  # of the rows in use
+        self._memory = reserve(np.uint8, self.count, table.row_bytes)
+        self.values = as_rows(self._memory, table)
         self._logs: list[_Undo] = []  # one from each snapshot that may yet be wanted
-        self._places = np.zeros(len(self.values), np.int32)  # in the latest log, counted from 1
+        self._places = reserve(np.int32, self.count)  # in the latest log, counted from 1
         self.waiting: dict[int, Rows] = {}  # by snapshot
 
-    def begin(self, origin: Origin | None, first_state: float) -> None:
+    def begin(self, origin: Origin | None, first_state: float, draws: bool) -> None:
+        """Unless it `draws`, the driver is to fill every row."""
         self.values[:, 1:] = first_state
         stride = max(1, _DRAWN_VALUES // self.table.width)
-        for start in range(0, len(self.values) if origin else 0, stride):
+        for start in range(0, len(self.values) if origin and draws else 0, stride):
             assert origin
             block = self.values[start : start + stride, 0]
             ids = np.arange(start, start + len(block)) * self._owners + self._index
             block.copy_(origin.rows(ids, self.table.width))
 
-    def weights(self, ids: Ids) -> Tensor:
+    def weights(self, ids: Ids, trains: bool = False) -> Tensor:
         return self.values[:, 0].index_select(0, torch.from_numpy(ids))
 
     def change(self, ids: Ids, update: Callable[[Tensor], None]) -> None:
@@ -50,11 +55,14 @@ class RowShard:
         """Start a new log, and return the rows that have changed since the last one began."""
         ids = self._logs[-1].ids[: self._logs[-1].count] if self._logs else np.empty(0, np.int64)
         self._places[ids] = 0
-        self._logs.append(_Undo(snapshot, self.table, len(self.values)))
+        self._logs.append(_Undo(snapshot, self.table, self.count, len(self.values)))
         return Rows(ids, self.values.index_select(0, torch.from_numpy(ids)))
 
-    def as_marked(self, start: int, stop: int) -> Tensor:
+    def as_marked(self, start: int, stop: int) -> Payload:
         """Rows as they were at the latest mark."""
+        return raw(self._marked(start, stop))
+
+    def _marked(self, start: int, stop: int) -> Tensor:
         block, places = self.values[start:stop].clone(), self._places[start:stop]
         if len(changed := np.flatnonzero(places)):
             block[changed] = self._logs[-1].values[places[changed].astype(np.int64) - 1]
@@ -65,7 +73,7 @@ class RowShard:
         oldest = snapshot or self._logs[-1].snapshot if self._logs else None
         self._logs = [log for log in self._logs if (log.snapshot or 0) >= (oldest or 0)]
         if snapshot in self.waiting:
-            self._put(*self.waiting.pop(snapshot))
+            self._apply(self.waiting.pop(snapshot))
 
     def rewind(self, snapshot: int) -> None:
         self.settle(snapshot)
@@ -74,6 +82,9 @@ class RowShard:
             log = self._logs.pop()
             self._places[log.ids[: log.count]] = 0
             self._put(log.ids[: log.count], log.values[: log.count])
+
+    def _apply(self, changes: Rows) -> None:
+        self._put(*changes)
 
     def _put(self, ids: Ids, rows: Tensor) -> None:
         """Overwrites rows. NumPy copies each as one item, where torch goes value by value."""
@@ -84,11 +95,19 @@ class RowShard:
 class _Undo:
     """Rows as they were at a snapshot. It takes memory only for those that have changed since."""
 
-    def __init__(self, snapshot: int | None, table: Table, rows: int) -> None:
+    def __init__(self, snapshot: int | None, table: Table, rows: int, room: int) -> None:
         self.snapshot = snapshot
+        self.rows = rows  # that the shard had then
         self.count = 0
-        self.ids = np.empty(rows, np.int64)
-        self.values = _reserve(table, 0 if snapshot is None else rows)
+        self.ids = reserve(np.int64, room)
+        self._memory = reserve(np.uint8, 0 if snapshot is None else room, table.row_bytes)
+        self.values = as_rows(self._memory, table)
+
+    def grow(self, table: Table, room: int) -> None:
+        self.ids = grown(self.ids, room, self.count)
+        if self.snapshot is not None:
+            self._memory = grown(self._memory, room, self.count)
+            self.values = as_rows(self._memory, table)
 
     def add(self, ids: Ids, rows: Tensor, chosen: Ids) -> None:
         start, self.count = self.count, self.count + len(chosen)
@@ -96,12 +115,6 @@ class _Undo:
         if self.snapshot is not None:
             out = self.values[start : self.count]
             torch.index_select(rows, 0, torch.from_numpy(chosen), out=out)
-
-
-def _reserve(table: Table, rows: int) -> Tensor:
-    """Allocates rows through NumPy, which asks for huge pages: rows are read at random."""
-    memory = torch.from_numpy(np.empty(max(1, rows) * table.row_bytes, np.uint8))
-    return memory.view(dtype_of(table.dtype)).view(-1, table.planes, table.width)[:rows]
 
 
 def _as_items(rows: Tensor) -> np.ndarray:

@@ -4,14 +4,18 @@ A replica is copied in full once, before a generation trains. After that, each s
 the rows that have changed, which it applies once that snapshot is committed.
 """
 
+import math
 import threading
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ps.errors import weights_not_finite
 from ps.messages import Copy, Fill, Payload, Read
 from ps.plan.model import Plan
+from ps.tables.growing import GrowingShard
 from ps.tables.origin import Origin
 from ps.tables.rows import Ids, from_payload, pack_rows, unpack_rows
 from ps.tables.shard import RowShard
@@ -35,26 +39,43 @@ class RowStore:
 
     @property
     def bytes(self) -> int:
-        return sum(shard.values.nbytes for shard in self.own)
+        return sum(shard.count * shard.table.row_bytes for shard in self.own)
 
-    def weights(self, table: int, ids: Ids) -> Tensor:
+    def weights(self, table: int, ids: Ids, trains: bool) -> Tensor:
+        """Among counts, an id whose row has been made has an infinite one."""
         with self.lock:
-            return self.own[table].weights(ids)
+            rows = self.own[table].weights(ids, trains)
+            for counted, counter in self.plan.layout.counters.items():
+                if counter == table and isinstance(shard := self.own[counted], GrowingShard):
+                    rows[torch.from_numpy(shard.holds(ids))] = math.inf
+            return rows
 
     # Starting a generation
 
-    def begin(self, origins: Sequence[Origin | None], first_states: Sequence[float]) -> None:
+    def begin(
+        self, origins: Sequence[Origin | None], first_states: Sequence[float], draws: bool
+    ) -> None:
         """Allocates and initialises this node's rows. The driver fills a table with no origin."""
         self._held.clear()
         if self._rank in self.plan.table_owners:
             self._held[self._rank] = self._reserve(self._rank)
-            for shard, origin, first_state in zip(self.own, origins, first_states, strict=True):
-                shard.begin(origin, first_state)
+            for shard, origin, first_state in zip(self.own, origins, first_states, strict=False):
+                shard.begin(origin, first_state, draws)
+
+    def resume(self, origins: Sequence[Origin | None], first_states: Sequence[float]) -> None:
+        """Tells tables that grow how to make rows. They may have come from a replica."""
+        for shard, origin, first_state in zip(self.own, origins, first_states, strict=False):
+            if isinstance(shard, GrowingShard):
+                shard.begin(origin, first_state, draws=False)
 
     def fill(self, order: Fill, payload: Payload) -> None:
-        if len(payload):
-            shard = self.own[order.table]
-            block = from_payload(payload, shard.table, -1, order.planes, shard.table.width)
+        if not len(payload):
+            return
+        shard, values = self.own[order.table], memoryview(payload)[8 * order.ids :]
+        block = from_payload(values, shard.table, -1, order.planes, shard.table.width)
+        if isinstance(shard, GrowingShard):
+            shard.fill(np.frombuffer(payload, np.int64, order.ids), block)
+        else:
             shard.values[order.start : order.start + len(block), : order.planes] = block
 
     def rewind(self, snapshot: int, kept: Collection[int]) -> None:
@@ -73,19 +94,24 @@ class RowStore:
 
     def copy(self, owner: int) -> Iterator[tuple[Copy, Payload]]:
         """Yields `owner`'s rows as frames, uncopied: they must not change until they arrive."""
-        blocks = [
-            (index, start, shard.values[start : start + stride])
-            for index, shard in enumerate(self._held.get(owner, []))
-            for stride in [max(1, _COPY_BYTES // shard.table.row_bytes)]
-            for start in range(0, max(1, len(shard.values)), stride)
-        ]
-        for number, (index, start, block) in enumerate(blocks, 1):
-            yield Copy(owner, index, start, last=number == len(blocks)), raw(block)
+        blocks: list[tuple[int, int, bool, Tensor]] = []
+        for index, shard in enumerate(self._held.get(owner, [])):
+            stride = max(1, _COPY_BYTES // shard.table.row_bytes)
+            for start in range(0, max(1, shard.count), stride):
+                rows = slice(start, min(start + stride, shard.count))
+                if isinstance(shard, GrowingShard):
+                    blocks.append((index, start, True, torch.from_numpy(shard.ids[rows])))
+                blocks.append((index, start, False, shard.values[rows]))
+        for number, (index, start, ids, block) in enumerate(blocks, 1):
+            yield Copy(owner, index, start, number == len(blocks), ids), raw(block)
 
     def take_copy(self, copy: Copy, payload: Payload) -> None:
-        if (copy.table, copy.start) == (0, 0):
+        if (copy.table, copy.start, copy.ids) == (0, 0, self.plan.layout.tables[0].grows):
             self._arriving[copy.owner] = self._reserve(copy.owner)
         shard = self._arriving[copy.owner][copy.table]
+        if copy.ids and isinstance(shard, GrowingShard):
+            shard.place(np.frombuffer(payload, np.int64))
+            return
         rows = len(payload) // shard.table.row_bytes
         block = shard.values[copy.start : copy.start + rows]
         block.copy_(from_payload(payload, shard.table, *block.shape))
@@ -110,17 +136,19 @@ class RowStore:
         return pack_rows(changes) if changes else b""
 
     def take_changes(self, snapshot: int, owner: int, payload: Payload) -> None:
-        changes = unpack_rows(payload, self.plan.layout.tables, with_state=True)
+        changes = unpack_rows(payload, self.plan.layout.stores, with_state=True)
         for shard, rows in zip(self._held[owner], changes, strict=True):
             shard.waiting[snapshot] = rows
 
     def read(self, order: Read) -> Payload:
         with self.lock:
-            return raw(self._held[order.owner][order.table].as_marked(order.start, order.stop))
+            return self._held[order.owner][order.table].as_marked(order.start, order.stop)
 
     def _reserve(self, owner: int) -> list[RowShard]:
-        owners, tables = self.plan.table_owners, self.plan.layout.tables
-        return [RowShard(table, owners.index(owner), len(owners)) for table in tables]
+        place = self.plan.table_owners.index(owner), len(self.plan.table_owners)
+        return [
+            GrowingShard(t) if t.grows else RowShard(t, *place) for t in self.plan.layout.stores
+        ]
 
     def _drop_all_but(self, owners: Collection[int]) -> None:
         for owner in self._held.keys() - {self._rank, *owners}:

@@ -5,7 +5,7 @@ import math
 import mmap
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import IO
@@ -70,17 +70,24 @@ def copied(tensor: Tensor | Chain) -> Tensor:
     return whole
 
 
-def spill(
-    rows: Iterable[Tensor], shape: Sequence[int], dtype: torch.dtype, directory: str | None
-) -> Tensor:
-    """A tensor in a file with no name, which goes when the tensor does."""
+def gathered(mapped: Tensor, order: Tensor) -> Iterator[Tensor]:
+    """`mapped[order]`, a piece at a time. Each row that is read brings in many pages around it."""
+    for rows in order.split(PIECE_BYTES // mmap.PAGESIZE):
+        yield mapped[rows]
+        note_use(PIECE_BYTES)
+
+
+def spill(rows: Iterable[Tensor], width: int, dtype: torch.dtype, directory: str | None) -> Tensor:
+    """A matrix in a file with no name, which goes when the tensor does."""
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
             file.writelines(map(raw, rows))
+            if not file.tell():
+                return torch.empty(0, width, dtype=dtype)
             mapping = map_file(file, writable=True)
     except OSError as error:
         raise StorageError(f"cannot write a table to {directory or 'TMPDIR'}: {error}") from None
-    return torch.frombuffer(mapping, dtype=dtype).view(*shape)
+    return torch.frombuffer(mapping, dtype=dtype).view(-1, width)
 
 
 def stream_safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Payload]:

@@ -16,6 +16,14 @@ def mix(x: Hashes) -> Hashes:
     return x ^ (x >> np.uint64(31))
 
 
+def unmix(x: Hashes) -> Hashes:
+    """Reverses `mix`."""
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        x = x ^ (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))
+        x = x * np.uint64(pow(factor, -1, 1 << 64))
+    return x - np.uint64(0x9E3779B97F4A7C15)
+
+
 def factors(places: NDArray[Any]) -> Hashes:
     """What the word at each place of a row is multiplied by, before a row's words are summed."""
     return mix(places.astype(np.uint64) + np.uint64(1)) | np.uint64(1)

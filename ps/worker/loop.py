@@ -17,7 +17,7 @@ from ps.model.modes import start_training
 from ps.model.untrained import Entries
 from ps.model.watch import Watch
 from ps.optim.factories import Length
-from ps.step.context import Context, Logs, Phase, Position, using
+from ps.step.context import Context, Logs, Phase, Position, current, using
 from ps.step.group import Group
 from ps.step.lightning import reset_metrics
 from ps.step.metrics import Scores
@@ -26,6 +26,10 @@ from ps.step.replica import Replica
 from ps.strategies.strategy import WorkerContext
 from ps.tables.lookups import FetchRows, Lookups
 from ps.worker.worker import Worker
+
+
+def _gather_counts(counts: torch.Tensor) -> torch.Tensor:
+    return group.all_gather(counts) if (group := current().group) else counts
 
 
 class TrainingLoop:
@@ -50,7 +54,7 @@ class TrainingLoop:
         self._epoch = 1
         self.logs = Logs()
         self._pushes_own_writes = spec.strategy.pushes_own_writes
-        lookups = Lookups(model, plan, rank, fetch, worker.device)
+        lookups = Lookups(model, plan, rank, fetch, _gather_counts, worker.device)
         self._replica = replica = Replica(model, plan, rank, spec.mesh.overlap, lookups, exchange)
         self._watch = Watch(model, worker.trained, length.total_steps)
         start_training(model, spec.in_eval)
@@ -160,4 +164,9 @@ class TrainingLoop:
             yield from self._watch.write_notices()
         if self._plan.workers > 1 or self._worker.spec.splits_shares(1):
             yield from self._watch.hook_notices()
+        if self._refusal and self._plan.layout.counters:
+            yield (
+                f"counting ids for min_count {self._refusal}. So an id whose count is reached only "
+                "with other rows of the same step gets its row the next time that it is met"
+            )
         yield from self.pusher.notices()

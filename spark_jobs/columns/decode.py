@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ps import DataError
 from ps.data.columns import Column, Ragged, row_shape, sparse_rows
+from ps.tables.ids import hash_text
 from spark_jobs.columns.inputs import Input, Inputs
 from spark_jobs.columns.names import alias
 from spark_jobs.columns.objects import pickled_rows
@@ -86,6 +87,11 @@ class Decoder:
             for key, each in inputs.items()
             if each.shape is not None and not each.joined
         }
+        self._shapes |= {  # so that no more rows are encoded at once than fit
+            alias(key, index): (encoder.width,)
+            for key, each in inputs.items()
+            for index, encoder in enumerate(each.encoding)
+        }
         self._parts: dict[str, dict[str, tuple[str, ...]]] = {}
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Decoded]:
@@ -106,6 +112,11 @@ class Decoder:
         invalid = np.zeros(len(batch), bool)
         columns: dict[str, Column] = {}
         for key, each in self._inputs.items():
+            if each.encoding:
+                pairs = zip(each.encoding, self._parts[key], strict=True)
+                encoded = [encoder.encode(batch[name]) for encoder, name in pairs]
+                columns[key] = np.concatenate(encoded, axis=1, dtype=each.dtype)
+                continue
             made: list[Any] = []
             for name, sources in self._parts[key].items():
                 values, bad = self._column(batch[name], name, key)
@@ -130,7 +141,9 @@ class Decoder:
         return Decoded(batch, ~invalid, columns)
 
     def _column(self, array: pa.Array, name: str, key: str) -> tuple[Column | Entries, Mask]:
-        if (each := self._inputs[key]).ragged:
+        if (each := self._inputs[key]).hashed:
+            array = _hashed(array)
+        if each.ragged:
             return _ragged(array, each)
         if (shape := self._shapes[name]) is None:
             return np.zeros(len(array), each.dtype), np.ones(len(array), bool)
@@ -166,6 +179,25 @@ def _find_parts(inputs: Inputs, names: list[str]) -> dict[str, dict[str, tuple[s
     return parts
 
 
+def _hashed(array: pa.Array) -> pa.Array:
+    """With each string as its id."""
+    if _depth(array.type):
+        offsets = np.concatenate([[0], _lengths(array).clip(0).cumsum()])
+        items = _hashed(array.flatten())
+        return pa.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
+    if pa.types.is_integer(array.type):
+        return array
+    return pa.array(hash_text(*_bytes(array)), mask=_mask(array.is_null()))
+
+
+def _bytes(array: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Those of all its strings, and the offsets of each among them."""
+    array = array.cast(pa.large_binary())
+    _, bounds, data = array.buffers()
+    offsets = np.frombuffer(bounds or bytes(8), np.int64, len(array) + 1, 8 * array.offset)
+    return np.frombuffer(data or b"", np.uint8), offsets
+
+
 def _class_numbers(array: pa.Array, label: Input) -> pa.Array:
     assert label.classes is not None
     if label.source == "string":
@@ -193,11 +225,9 @@ def _ragged(array: pa.Array, each: Input) -> tuple[Ragged, Mask]:
         return Ragged.of(np.ascontiguousarray(values), lengths), bad
     if each.ragged == "objects":
         return pickled_rows(array), bad
-    array = array.cast(pa.large_binary())
-    _, bounds, data = array.buffers()
-    offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
+    data, offsets = _bytes(array)
     assert each.ragged
-    return Ragged(np.frombuffer(data or b"", np.uint8), offsets[:-1], offsets[1:], each.ragged), bad
+    return Ragged(data, offsets[:-1], offsets[1:], each.ragged), bad
 
 
 def _values(array: pa.Array, shape: Shape, dtype: str) -> tuple[NDArray[Any], Mask]:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ps.data.columns import role_of
 from ps.data.feed import Collate, Feed
+from spark_jobs.columns.encoding import Encoder
 
 
 class Input(Struct, frozen=True):
@@ -18,6 +19,8 @@ class Input(Struct, frozen=True):
     classes: tuple[str, ...] | None = None  # the values that 0, 1, ... stand for, as strings
     shape: tuple[int, ...] | None = None  # of one row; known after training
     ragged: str | None = None  # as `Ragged.kind`, if rows differ in length
+    encoding: tuple[Encoder, ...] = ()  # by column
+    hashed: bool = False  # strings reach the model as the ids that `ps.ids` gives
 
     def __str__(self) -> str:
         return ", ".join(self.columns)

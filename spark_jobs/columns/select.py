@@ -1,7 +1,6 @@
 """On the driver: check the named columns, and select them in the types that workers expect."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +9,17 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ps import DataError, SettingsError, checks
+from ps import DataError, SettingsError
 from ps.data.columns import role_of
+from spark_jobs.columns.encoding import Category, Date, Encoder, Number
 from spark_jobs.columns.inputs import Input, Inputs
-from spark_jobs.columns.names import alias
+from spark_jobs.columns.names import alias, find_names
 from spark_jobs.columns.objects import hashable
 
 Names = str | Sequence[str]
 
 _SPARK_TYPES = {"float32": T.FloatType(), "float64": T.DoubleType(), "int64": T.LongType()}
+_DATES = T.DateType | T.TimestampType | T.TimestampNTZType
 _ENCODED = {"string": "text", "binary": "bytes"}
 
 
@@ -57,21 +58,30 @@ def _listed(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def check_frame(what: str, frame: object) -> None:
+def check_frame(what: str, frame: object, may_stream: bool = False) -> None:
     if type(frame).__module__.startswith("pyspark.sql.connect"):
         raise SettingsError("Spark Connect is not supported: run in a classic Spark session")
     if not isinstance(frame, DataFrame):
-        raise SettingsError(f"{what} must be a Spark DataFrame, not a {type(frame).__name__}")
-    if frame.isStreaming:
+        package = type(frame).__module__.partition(".")[0].replace("builtins", "")
+        kind = f"{package} {type(frame).__name__}".strip()
+        raise SettingsError(f"{what} must be a Spark DataFrame, not a {kind}")
+    if frame.isStreaming and not may_stream:
         raise SettingsError(f"{what} is a stream, but must be a DataFrame that ends")
 
 
 def describe_inputs(
-    frames: Sequence[DataFrame], named: Mapping[str, Names], float_type: str, collated: bool = False
+    frames: Sequence[DataFrame],
+    named: Mapping[str, Names],
+    float_type: str,
+    collated: bool = False,
+    encodes: bool = False,
+    hashes: bool = False,
 ) -> Inputs:
     """Works out each named column's tensor type. `frames` begins with the training rows.
 
-    A label of strings gets its classes later, once the rows have been read.
+    A label of strings gets its classes later, once the rows have been read, and an encoder its
+    statistics. Among keywords, only lists of columns are encoded. A model that `hashes` takes
+    strings as ids.
     """
     inputs = {}
     for key, names in named.items():
@@ -86,8 +96,32 @@ def describe_inputs(
         elif collated and not joined and role != "weight":
             objects = None if _is_numeric(types[0]) else "objects"
             made = replace(made, ragged=_ENCODED.get(made.source, objects))
+        elif role == "features" and encodes and (joined or key == role):
+            encoders = tuple(_encoder(frames[0], each) for each in find_all(frames[0], columns))
+            made = replace(made, joined=True, dtype=float_type, encoding=encoders)
+        elif role == "features" and hashes:
+            leaves = [_leaf(each.dataType) for each in find_all(frames[0], columns)]
+            ids = all(isinstance(leaf, T.StringType | T.IntegralType) for leaf in leaves)
+            if ids and T.StringType() in leaves:
+                made = replace(made, dtype="int64", hashed=True)
         inputs[key] = made
+    if encodes and not any(each.encoding for each in inputs.values()):
+        raise SettingsError("encode=True takes the columns that features gives as a list")
     return inputs
+
+
+def _encoder(frame: DataFrame, field: T.StructField) -> Encoder:
+    kind = field.dataType
+    if isinstance(kind, T.NumericType):
+        return Number()
+    if isinstance(kind, _DATES):
+        return Date(zone=str(frame.sparkSession.conf.get("spark.sql.session.timeZone")))
+    if isinstance(kind, T.StringType | T.BooleanType):
+        return Category()
+    raise DataError(
+        f"column {field.name!r} has type {kind.simpleString()}, but encode=True takes numbers, "
+        "strings, booleans and dates: give it a keyword of its own in features"
+    )
 
 
 class Part(NamedTuple):
@@ -96,9 +130,12 @@ class Part(NamedTuple):
     name: str
     fields: list[T.StructField]
     kind: T.DataType | None  # of each field, once it is cast. None for Python objects
+    zone: str | None = None  # of a date, which becomes the seconds on the wall clocks there
 
     def column(self) -> Column:
         first = self.fields[0]
+        if self.zone:
+            return _wall_seconds(first, self.zone).alias(self.name)
         if self.kind is None:
             return hashable(quoted(first.name), first.dataType).alias(self.name)
         if len(self.fields) == 1:
@@ -108,10 +145,37 @@ class Part(NamedTuple):
         return F.expr(f"array({', '.join(cast)})").alias(self.name)
 
 
+def _wall_seconds(field: T.StructField, zone: str) -> Column:
+    column = quoted(field.name)
+    if isinstance(field.dataType, T.TimestampType):
+        return F.unix_micros(F.from_utc_timestamp(column, zone)) / 1e6
+    clock = column.cast("timestamp_ntz")
+    seconds = F.hour(clock) * 3600 + F.minute(clock) * 60 + F.date_part(F.lit("second"), clock)
+    return F.unix_date(clock.cast("date")) * 86400.0 + seconds.cast("double")
+
+
+def _to_encode(name: str, field: T.StructField, encoder: Encoder) -> Part:
+    kinds: Any = T.NumericType | T.BooleanType
+    if isinstance(encoder, Date):
+        kinds = _DATES | T.StringType
+    elif isinstance(encoder, Category):
+        kinds |= T.StringType
+    if not isinstance(field.dataType, kinds | T.NullType):
+        raise DataError(
+            f"column {field.name!r} has type {field.dataType.simpleString()}, but the model was "
+            f"trained on it as a {type(encoder).__name__.lower()}"
+        )
+    kind = T.StringType() if isinstance(encoder, Category) else T.DoubleType()
+    return Part(name, [field], kind, encoder.zone if isinstance(encoder, Date) else None)
+
+
 def select_parts(frame: DataFrame, inputs: Inputs) -> list[Part]:
     parts = []
     for key, wanted in inputs.items():
         found = enumerate(find_all(frame, wanted.columns))
+        if wanted.encoding:
+            parts += [_to_encode(alias(key, i), field, wanted.encoding[i]) for i, field in found]
+            continue
         for packs, run in itertools.groupby(found, lambda each: _packs(each[1])):
             listed = list(run)
             for index, field in listed[: 1 if packs else None]:
@@ -135,19 +199,8 @@ def find(frame: DataFrame, name: str) -> T.StructField:
 
 
 def find_all(frame: DataFrame, names: Sequence[str]) -> list[T.StructField]:
-    """Finds columns by name, in any letter case. Unlike in Spark, a dot is just a character."""
-    known = defaultdict(list)
-    for field in frame.schema.fields:
-        known[field.name.lower()].append(field)
-    fields = []
-    for name in names:
-        alike = known[name.lower()]
-        if not (found := [field for field in alike if field.name == name] or alike):
-            raise checks.unknown("column", name, frame.columns)
-        if len(found) > 1:
-            raise DataError(f"{len(found)} columns are called {name!r}: rename or drop all but one")
-        fields += found
-    return fields
+    schema = frame.schema
+    return [schema.fields[place] for place in find_names(schema.names, names)]
 
 
 def quoted(name: str) -> Column:
@@ -190,14 +243,20 @@ def _cast_type(field: T.StructField, key: str, wanted: Input) -> T.DataType | No
         problem = "the model was trained on lists"
     elif key == "weight" and not isinstance(kind, T.NumericType | T.BooleanType):
         problem = "a weight must be one number"
+    elif wanted.hashed and leaf == T.StringType():
+        return kind
+    elif wanted.hashed and not wanted.joined:
+        problem = "the model was trained on strings"
     elif wanted.dtype == "int64" and not isinstance(leaf, T.IntegralType | T.BooleanType):
         problem = "the model was trained on whole numbers"
     elif kind.simpleString() == "vector":
         return kind
     elif not _is_numeric(kind):
         problem = "it must hold numbers, booleans, arrays of them or Vectors"
+        if role_of(key) == "features" and isinstance(kind, T.StringType | _DATES):
+            problem += ": set encode=True, and list it among the features"
         if not wanted.joined:
-            problem += ", unless a collate function makes tensors of it"
+            problem += ". Or a collate function can make tensors of it"
     if problem:
         raise DataError(f"column {field.name!r} has type {kind.simpleString()}, but {problem}")
     return _with_leaf(kind, _SPARK_TYPES[wanted.dtype])

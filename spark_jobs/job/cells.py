@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 
 from ps import DataError
 from spark_jobs.columns.select import find, quoted
-from spark_jobs.job import numbers
+from spark_jobs.job import dates, numbers
 
 log = logging.getLogger("psmesh")
 
@@ -23,6 +23,7 @@ _KINDS = {  # a cell that is no number is of the first that it matches, or else 
     "flag": r"(?i)^(true|false)$",
     "list": r"^\[(\s*-?\d{1,18}\s*(,|(?=\])))*+\s*\]$",
     "array": r"^\[[-+\d.eE,\s]*\]$",
+    **dates.KINDS,
     "garbled": r"^['(\p{Sc}\h\u2212+-]*\d[\d.,'\u2019_\h]*([eE][-+]?\d+)?[\p{Sc}%)\h-]*$",
 }
 _TYPES = {"flag": "boolean", "array": "array<double>", "list": "array<bigint>"}
@@ -37,6 +38,7 @@ class Needs:
     labels: Collection[str] = ()  # those of `columns` where strings would be taken for classes
     floats: Collection[str] = ()  # those where "3" stands for 3.0
     strings: Collection[str] = ()  # those that are known to hold text
+    encoded: Collection[str] = ()  # those that may hold dates
     width: int | None = None  # of the features
 
 
@@ -74,6 +76,8 @@ def with_types(
         column, kind = quoted(each.name), each.dataType.simpleString()
         if (cells := profiles.get(name)) and _is_numeric(cells):
             column, kind = _numbers(_present(column, cells), cells, decimal, marks)
+        elif cells and name in needs.encoded and (kinds := _date_kinds(cells)):
+            column = dates.parse(_present(column, cells), kinds)
         elif cells and (kind := _choose(cells, name in needs.labels)) != "string":
             column = _parse(_present(column, cells), kind)
         elif cells and name in needs.labels:
@@ -172,8 +176,31 @@ def _decimal_mark(cells: _ColumnProfile, decimal: str | None, marks: Collection[
     return "."
 
 
+def _date_kinds(cells: _ColumnProfile) -> set[str]:
+    """Empty, unless most of the column's cells are dates. Then all must be."""
+    kinds = set(cells.counts).intersection(dates.KINDS)
+    strays = sorted(set(cells.counts) - kinds - {"missing"})
+    if sum(map(cells.counts.__getitem__, kinds)) <= sum(map(cells.counts.__getitem__, strays)):
+        return set()
+    if strays:
+        raise cells.refusal(
+            f"{cells.shown(strays[0])}, beside {cells.shown(min(kinds))}, so cannot be read as "
+            "dates. Correct it, or if it marks a missing value, set the option nullValue to it"
+        )
+    if dates.is_unclear(kinds):
+        shown = " and ".join(cells.shown(k) for k in sorted(kinds) if k != "date ymd")
+        raise cells.refusal(
+            f"{shown}, so it is unclear whether the day or the month comes first: write dates as "
+            "2024-12-31, or give the column the type date in the option schema, and set dateFormat"
+        )
+    return kinds
+
+
 def _choose(cells: _ColumnProfile, is_label: bool) -> str:
     """The type of a column that holds more than numbers."""
+    for kind in [kind for kind in dates.KINDS if kind in cells.counts]:  # here, they are just text
+        cells.counts["text"] += cells.counts.pop(kind)
+        cells.samples.setdefault("text", cells.samples[kind])
     counts = cells.counts
     present = set(counts) - {"missing"}
     if len(present) == 1 and present <= set(_TYPES):

@@ -42,6 +42,7 @@ def read_data(
         columns=[*features, *labels, *_names(data.get("weight"))],
         labels=labels,
         floats=() if indexes else features,
+        encoded=features if data.get("encode") else (),
     )
     rows, *held = read_sources(spark, *describe_data(data), needs)
     return rows, held[0] if held else data.get("validation")

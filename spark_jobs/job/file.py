@@ -89,7 +89,7 @@ def _check_text(table: dict[str, Any], where: str) -> None:
     for callback in callbacks if isinstance(callbacks, list) else ():
         if isinstance(callback, dict):
             _check_text(callback, where)
-    for key in ("train", "validation", "run_dir", "log_dir", "tracking_uri"):
+    for key in ("train", "validation", "run_dir", "init_from", "log_dir", "tracking_uri"):
         if isinstance(value := table.get(key), str) and re.search(r"[\x00-\x1f]", value):
             raise SettingsError(
                 f"{where} {key} = {value!r} has a control character; {_BACKSLASHES}"

@@ -13,6 +13,7 @@ from ps import DataError, MeshError, SettingsError, TrainingError
 from ps.errors import revive
 from ps.state.progress import returned
 from ps.state.storage import Folder
+from spark_jobs.columns.encoding import Category, Encoder
 from spark_jobs.columns.inputs import Inputs, of_role
 from spark_jobs.display import format_scores
 from spark_jobs.job.cells import Needs
@@ -42,7 +43,7 @@ def train_job(path: Path, tables: Tables, options: Sequence[str], dry_run: bool 
             rows, validation = read_data(spark, tables, None, trainer.label is not None)
         else:
             trainer = make_trainer(tables)
-            rows, validation = read_data(spark, tables, trainer._spec.model)
+            rows, validation = read_data(spark, tables, trainer._model)
         try:
             train = trainer.dry_run if dry_run and isinstance(trainer, Trainer) else trainer.fit
             history = train(rows, validation).history
@@ -89,11 +90,25 @@ def evaluate_job(
     print(msgspec.json.encode(scores).decode() if as_json else "\n".join(plain), flush=True)
 
 
+def _is_text(encoder: Encoder) -> bool:
+    """Booleans are categories too, but may be spelt in any letter case."""
+    return isinstance(encoder, Category) and not set(encoder.values) <= {"true", "false"}
+
+
 def _read(spark: SparkSession, source: str, reading: ReadSettings, inputs: Inputs) -> DataFrame:
     shapes = [each.shape for each in of_role(inputs, "features").values()]
+    encoders = {
+        name: encoder
+        for each in inputs.values()
+        for name, encoder in zip(each.columns, each.encoding, strict=False)
+    }
     needs = Needs(
         columns=[name for each in inputs.values() for name in each.columns],
-        strings=[each.columns[0] for each in inputs.values() if each.source == "string"],
+        strings=[
+            *(each.columns[0] for each in inputs.values() if each.source == "string"),
+            *(name for name, encoder in encoders.items() if _is_text(encoder)),
+        ],
+        encoded=list(encoders),
         width=math.prod(shapes[0]) if len(shapes) == 1 and shapes[0] else None,
     )
     return read_sources(spark, [source], reading, needs)[0]

@@ -22,7 +22,7 @@ _MODELS = {
     "matrix_factorisation": "MatrixFactorisation",
     "dlrm": "DLRM",
 }
-_COLUMNS = ("features", "label", "weight")
+_COLUMNS = ("features", "label", "weight", "encode")
 _DATA = ("train", "validation", "format", "options", *_COLUMNS)
 _OWN_TABLES = ("model", "optimizer", "scheduler", "mesh")
 _TRAIN = [name for name in [*SETTINGS, "solver"] if name not in _COLUMNS + _OWN_TABLES]

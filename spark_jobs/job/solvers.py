@@ -115,6 +115,8 @@ class _Solving(Trainer):
             return TrainSpec(solver=solver, stopper=Convergence(tolerance), **given)
 
         self._spec_class = make_spec
+        if settings.get("encode"):
+            raise SettingsError("a solver takes numbers as they are: leave out encode")
         super().__init__(**settings)
 
     def _describe(self, df: DataFrame, validation: DataFrame | float | None) -> Inputs:

@@ -1,6 +1,7 @@
 """Completes a fit's inputs from the summary of its rows: classes, ragged lists and sparseness."""
 
 import logging
+import math
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -18,14 +19,26 @@ _LEAST_SPARSE_WIDTH = 256  # narrower rows are stored dense, and are quicker to 
 
 
 def with_classes(inputs: Inputs, summary: Summary) -> Inputs:
-    """Gives a label of strings its classes."""
+    """Gives a label of strings its classes. Those from `init_from` keep their numbers."""
     if (label := inputs.get("label")) is None or label.classes is None or label.source != "string":
         return inputs
     if len(summary.labels) > MOST_CLASSES:
         raise DataError(
             f"column {str(label)!r} holds over {MOST_CLASSES:,} strings: are they classes?"
         )
-    return inputs | {"label": replace(label, classes=tuple(sorted(summary.labels)))}
+    new = sorted(summary.labels - set(label.classes))
+    return inputs | {"label": replace(label, classes=(*label.classes, *new))}
+
+
+def count_outputs(inputs: Inputs, summary: Summary, by_class: bool) -> int:
+    """One for each class, or else for each value of the label."""
+    label = inputs["label"]
+    if not by_class or label.joined or label.source.startswith(("array", "vector")):
+        return math.prod(sample_rows(inputs, summary)["label"].shape[1:])  # type: ignore[union-attr]
+    if label.classes is not None:
+        return len(label.classes)
+    from_zero = min(summary.labels, default=0) == 0
+    return max(2, int(max(summary.labels, default=0)) + 1 if from_zero else len(summary.labels))
 
 
 def numeric_classes(summary: Summary) -> tuple[str, ...]:

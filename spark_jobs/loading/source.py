@@ -55,7 +55,7 @@ class Source:
             return None
         plan, uris = found
         stamps = files.stamps(uris) if (files := Files.of(uris)) else None
-        casts = [(part.name, [each.name for each in part.fields], part.kind) for part in self.parts]
+        casts = [(p.name, [each.name for each in p.fields], p.kind, p.zone) for p in self.parts]
         conversion = repr((casts, self._held, self._seed, self._has_numeric_classes()))
         return None if stamps is None else Identity(plan, stamps, conversion)
 
@@ -68,6 +68,9 @@ class Source:
         else:
             rows = self._rows()
         return map_batches(rows, cut, blocks.SCHEMA, profile_for_loading(session.sparkContext))
+
+    def training_rows(self) -> DataFrame:
+        return self._rows().where(~F.col(VALIDATION))
 
     def _rows(self) -> DataFrame:
         rows = self.frame.select([part.column() for part in self.parts])
@@ -88,7 +91,11 @@ class Source:
         """Plans to read the files with pyarrow. None if there is any doubt."""
         kinds = [field.dataType for field in self._fields.values()]
         plain = all(_PLAIN.fullmatch(kind.simpleString()) for kind in kinds)
-        if not plain or isinstance(self._held, float) or any(p.kind is None for p in self.parts):
+        if (
+            not plain
+            or isinstance(self._held, float)
+            or any(p.kind is None or p.zone for p in self.parts)
+        ):
             return None
         if not (found := spark_internals.plain_parquet_scan(self._needed)):
             return None

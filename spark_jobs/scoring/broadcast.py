@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 from pyspark import Broadcast, SparkContext, SparkFiles, TaskContext
-from torch import nn
 
 from ps.model.copies import copy_but, skeleton
 from ps.model.shipping import module_path, pickle_code, unpickle_code
 from ps.node.device import choose_device
 from ps.state.storage import Folder
-from ps.step.forward import Forward
-from ps.tables.layers import find_tables, large_tables, put_tables, stand_in
+from ps.step.forward import Forward, Using
+from ps.tables.layers import find_tables, large_tables, put_tables, stand_in, table_tensors
 from ps.tables.remote import check_ids
 from ps.tensors.files import map_safetensors, stream_safetensors
 from spark_jobs.launch.slots import has_executors
@@ -36,6 +35,7 @@ class ModelBroadcast:
     tables: str | None  # a path or, if executors have fetched the file, its name
     pickled: "Broadcast[bytes]" = field(compare=False)
     path: tuple[str, ...] = field(compare=False)
+    function: bytes | None = field(default=None, compare=False)  # `using`, pickled
 
     @classmethod
     def of(cls, trained: TrainedModel, context: SparkContext, lasting: bool) -> "ModelBroadcast":
@@ -47,7 +47,7 @@ class ModelBroadcast:
         model, found, tables = skeleton(trained.model), find_tables(trained.model), None
         if large := large_tables(trained.model):
             put_tables(model, {name: stand_in(name, found[name]) for name in large})
-            tables = _share(large, context)
+            tables = _share(large | table_tensors(trained.model, large), context)
         pickled = pickle_code(replace(trained, model=model, history=[], cache={}))
         digest = hashlib.sha256(pickled).hexdigest()
         if not lasting:
@@ -57,6 +57,9 @@ class ModelBroadcast:
             weakref.finalize(made, _unpersist, made.pickled).atexit = False
             trained.cache["sent"] = key, made
         return replace(trained.cache["sent"][1], tables=tables)  # type: ignore[no-any-return]
+
+    def using(self, function: Using | None) -> "ModelBroadcast":
+        return replace(self, function=pickle_code(function)) if function else self
 
     @contextmanager
     def open(self) -> Iterator[tuple[TrainedModel, Forward]]:
@@ -70,8 +73,9 @@ class ModelBroadcast:
             model = copy_but(model, model.parameters()).to(device)
         if trained.objective:
             trained.objective.to(device)
+        using = unpickle_code(self.function, self.path) if self.function else None
         try:
-            yield trained, Forward(model, device)
+            yield trained, Forward(model, device, using=using)
         finally:
             if device.type == "cuda":
                 model.to_empty(device="meta")
@@ -89,7 +93,7 @@ def _turn() -> int:
     return context.partitionId()
 
 
-def _share(tables: dict[str, nn.Parameter], context: SparkContext) -> str:
+def _share(tables: dict[str, Any], context: SparkContext) -> str:
     """Writes the tables to a temporary file for the executors, and returns how they find it.
 
     It is named after its content, since nothing else tells whether the user has changed a row.

@@ -24,6 +24,20 @@ class Builder:
         found = module != "__main__" and getattr(sys.modules.get(module), name, False) is model
         return cls(f"{module}:{name}") if found else None
 
+    @property
+    def is_open(self) -> bool:
+        """Is it an MLP whose first or last size is left to the rows?"""
+        sizes = self.arguments.get("sizes") if self.path == "ps_models:MLP" else None
+        return isinstance(sizes, list) and "auto" in sizes
+
+    def sized(self, inputs: int, outputs: int) -> "Builder":
+        sizes = list(self.arguments["sizes"])
+        if "auto" in sizes[1:-1]:
+            raise SettingsError("only the first and the last of an MLP's sizes can be 'auto'")
+        for end, size in ((0, inputs), (-1, outputs)):
+            sizes[end] = size if sizes[end] == "auto" else sizes[end]
+        return Builder(self.path, self.arguments | {"sizes": sizes})
+
     def __call__(self) -> Any:
         function = import_name(self.path)
         check_arguments(self.path, function, self.arguments)

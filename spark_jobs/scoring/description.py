@@ -19,6 +19,7 @@ from ps.state.progress import Record
 from ps.state.storage import Folder
 from ps.step.losses import Objective
 from ps.step.meaning import Meaning
+from ps.tables.layers import min_count
 from ps.tables.remote import Remote
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
 from spark_jobs.scoring.builders import Builder, import_name
@@ -195,6 +196,8 @@ def _is_intact(text: bytes, version: int) -> bool:
 def _without_weights(model: nn.Module) -> nn.Module:
     """The model without its parameters' values, which are stored once, in the weights."""
     empty = skeleton(model)
+    for layer in filter(min_count, empty.modules()):
+        layer.ids = layer.get_buffer("ids").new_empty(0)
     for parameter in empty.parameters():
         if not isinstance(parameter, Remote):
             parameter.data = parameter.new_empty(0)

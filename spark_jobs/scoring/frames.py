@@ -6,55 +6,49 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from msgspec.structs import replace
 from py4j.protocol import Py4JError
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from ps import DataError, SettingsError
-from ps.data.columns import Ragged
 from ps.errors import revive
-from ps.model.copies import skeleton
 from ps.state.packing import unpack
-from ps.step.evidence import Purpose
-from ps.step.forward import Forward
-from ps.step.meaning import Meaning
-from ps.step.metrics import Scores, needs_classes
-from spark_jobs.columns.inputs import Input, Inputs, label_kind, of_role
+from ps.step.forward import Using
+from ps.step.metrics import Scores
+from spark_jobs.columns.inputs import Input
+from spark_jobs.columns.names import alias
 from spark_jobs.columns.select import describe_inputs, selection
 from spark_jobs.failures import plain_spark_errors
 from spark_jobs.launch.python import RecordBatches, map_batches, map_rows
 from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.description import TrainedModel
-from spark_jobs.scoring.predictions import ModelOutput, predictions, row_outputs, widened
-from spark_jobs.scoring.tasks import ANSWER, Scorer, answer
+from spark_jobs.scoring.predictions import ModelOutput, NewColumns, check_free
+from spark_jobs.scoring.tasks import ANSWER, NO_COLLATE, Scorer, answer, features_among, in_task
 
 _SCORES = "psmesh_scores"
 _SAMPLED_ROWS = 8
 
 
 def predict(
-    trained: TrainedModel, frame: DataFrame, raw: bool = False, prefix: str = ""
+    trained: TrainedModel,
+    frame: DataFrame,
+    using: Using | None = None,
+    raw: bool = False,
+    prefix: str = "",
 ) -> DataFrame:
     """Adds predictions, and with `raw` the model's own output. `prefix` begins each new name."""
-    inputs, label = _features(trained, frame), trained.usage.inputs.get("label")
-    columns, scorer = selection(frame, inputs), _scorer(trained, frame, inputs, lasting=True)
-    sample = _sample_output(trained, frame, scorer)
-    meaning = _settled(trained, sample)
-    made = predictions(sample, meaning, raw, None)
-    schema, width = made.schema, made.nbytes // len(made)
-    schema = widened(schema) if meaning.wide else schema
-    added = {prefix + name: F.col(_SCORES)[name] for name in schema.names}
-    if taken := [name for name in frame.columns if name.lower() in added]:
-        raise DataError(f"the DataFrame already has a column {taken[0]!r}: rename or drop it")
-    types = from_arrow_schema(schema)
-    if meaning.classifies and types["prediction"].dataType == T.DoubleType():
+    inputs, label = features_among(trained, frame.columns), trained.usage.inputs.get("label")
+    columns = selection(frame, inputs)
+    scorer = Scorer(_broadcast(trained, frame, lasting=True).using(using), inputs, bool(using))
+    new = NewColumns.like(_sample_output(trained, frame, scorer, using), trained, bool(using), raw)
+    added = {prefix + name: F.col(_SCORES)[name] for name in new.schema.names}
+    check_free(added, frame.columns)
+    if new.numbers_classes:
         added[prefix + "prediction"] = _as_label(added[prefix + "prediction"], label)
-    scores = map_rows(frame, columns, partial(scorer.predict, meaning, raw, schema, width), types)
+    work = partial(in_task, partial(scorer.predict, new))
+    scores = map_rows(frame, columns, work, from_arrow_schema(new.schema))
     named = [column.alias(name) for name, column in added.items()]
     return frame.select("*", scores.alias(_SCORES)).select("*", *named).drop(_SCORES)
 
@@ -70,40 +64,22 @@ def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
         if found.classes is None:
             inputs["label"] = replace(label, dtype=found.dtype)
     rows = frame.select(selection(frame, inputs))
-    scorer = _scorer(trained, frame, inputs, lasting=False)
+    scorer = Scorer(broadcast := _broadcast(trained, frame, lasting=False), inputs)
     try:
         parts = _ask("evaluation", scorer.evaluate, rows)
     finally:
         with suppress(Py4JError):  # then the JVM is gone
-            scorer.broadcast.pickled.destroy()
+            broadcast.pickled.destroy()
     scores = Scores(trained.objective, trained.metrics, trained.model).merge(parts)
     if not scores:
         raise DataError("there are no valid rows to evaluate")
     return scores
 
 
-def _features(trained: TrainedModel, frame: DataFrame) -> Inputs:
-    """The features to read. Those that stand for a label may be absent: the targets of the
-    model's own loss or, if there is no label, any that `collate` gets."""
-    usage, names = trained.usage, set(map(str.lower, frame.columns))
-    features = of_role(usage.inputs, "features")
-    if usage.collated:
-        spare = [] if of_role(usage.inputs, "label") else list(features)
-    else:
-        targets = [count.source or "" for count, _ in usage.meaning.counts]
-        spare = ["features.labels", *(name.replace("inputs.", "features.", 1) for name in targets)]
-    absent = [
-        key for key in features if key in spare and features[key].columns[0].lower() not in names
-    ]
-    return {key: each for key, each in features.items() if key not in absent} or features
-
-
-def _scorer(trained: TrainedModel, frame: DataFrame, inputs: Inputs, lasting: bool) -> Scorer:
+def _broadcast(trained: TrainedModel, frame: DataFrame, lasting: bool) -> ModelBroadcast:
     if trained.usage.collated and trained.collate is None:
-        raise SettingsError(
-            "the model was trained with collate, which was not loaded: pass collate= to load"
-        )
-    return Scorer(ModelBroadcast.of(trained, frame.sparkSession.sparkContext, lasting), inputs)
+        raise SettingsError(NO_COLLATE)
+    return ModelBroadcast.of(trained, frame.sparkSession.sparkContext, lasting)
 
 
 def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) -> list[bytes]:
@@ -115,40 +91,17 @@ def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) ->
     return [part.answer for part in parts if part.answer]
 
 
-def _sample_output(trained: TrainedModel, frame: DataFrame, scorer: Scorer) -> ModelOutput:
-    """A sample output, to type the new columns. Zeros serve as input, unless `collate` is used."""
-    if not trained.usage.collated:
-        zeros = {key: _zeros(each) for key, each in scorer.inputs.items()}
-        model = skeleton(trained.model).eval()
-        with torch.no_grad():
-            outcome = Forward(model, next(model.parameters()).device)(
-                trained.feed(scorer.inputs)(zeros, training=False)
-            )
-        return row_outputs(outcome.output, outcome.rows, trained.usage.meaning)
-    rows = frame.select(selection(frame, scorer.inputs)).dropna().limit(_SAMPLED_ROWS)
-    if not (found := _ask("prediction", scorer.sample, rows)):
-        by_class = trained.usage.meaning.outputs in ("classes", "distribution")
-        return torch.zeros(1, 2 if by_class else 1)
-    sample: ModelOutput = unpack(found[0])
-    return sample
-
-
-def _zeros(each: Input) -> Any:
-    zeros = np.zeros((2, *(each.shape or ())), each.dtype)
-    return Ragged.of(zeros, np.ones(2, np.int64)) if each.ragged else zeros
-
-
-def _settled(trained: TrainedModel, sample: ModelOutput) -> Meaning:
-    """What the output means. If training never probed it, as in format 1, `sample` decides."""
-    meaning = trained.usage.meaning
-    if isinstance(sample, dict):
-        return replace(meaning, classifies=False)
-    if meaning.classifies is not None:
-        return meaning
-    if meaning.outputs:
-        return replace(meaning, classifies=meaning.outputs != "values")
-    purpose = Purpose(needs_classes(trained.metrics), label_kind(trained.usage.inputs))
-    return replace(meaning, classifies=purpose.wants_classes(sample))
+def _sample_output(
+    trained: TrainedModel, frame: DataFrame, scorer: Scorer, using: Using | None
+) -> ModelOutput:
+    """To type the new columns. The user's own functions get real rows, if there are any yet."""
+    if (trained.usage.collated or using) and not frame.isStreaming:
+        needed = [alias(key, 0) for key, each in scorer.inputs.items() if not each.encoding]
+        rows = frame.select(selection(frame, scorer.inputs)).dropna(subset=needed)
+        if found := _ask("prediction", scorer.sample, rows.limit(_SAMPLED_ROWS)):
+            sample: ModelOutput = unpack(found[0])
+            return sample
+    return scorer.blank_output(trained, using)
 
 
 def _as_label(number: Column, label: Input | None) -> Column:

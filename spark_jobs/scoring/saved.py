@@ -19,8 +19,9 @@ from ps.state.packing import pack, unpack
 from ps.state.progress import Progress, Record
 from ps.state.storage import Folder
 from ps.tensors.files import map_safetensors, stream_safetensors
+from ps.torch_internals import plain_name
 from spark_jobs.scoring.description import Description, ModelSource, TrainedModel, describe, revive
-from spark_jobs.scoring.weights import Rest, plain_name, put_state, split_state
+from spark_jobs.scoring.weights import Rest, put_state, split_state
 
 WEIGHTS = "model.safetensors"
 REST = "state.safetensors"
@@ -48,7 +49,7 @@ def save(trained: TrainedModel, folder: Folder) -> None:
 def holds(folder: Folder, history: list[Record]) -> bool:
     """Is there a whole model in `folder`, from the run that has this history?"""
     try:
-        found = _describe(folder)
+        found = describe_stored(folder)
         if msgspec.json.encode(found.history) != msgspec.json.encode(history):
             return False
         for name in found.checksums:
@@ -60,18 +61,24 @@ def holds(folder: Folder, history: list[Record]) -> bool:
 
 def is_as_far(folder: Folder, progress: Progress) -> bool:
     """Is the model in `folder` from this point of its run, or from a later one?"""
-    return len(_describe(folder).history) >= len(progress.history) + (not progress.is_closed)
+    return len(describe_stored(folder).history) >= len(progress.history) + (not progress.is_closed)
 
 
-def load(
-    folder: Folder, model: ModelSource | None, collate: Collate | None, loss: Any
-) -> TrainedModel:
-    found = _describe(folder)
+def read(folder: Folder) -> tuple[Description, dict[str, Tensor], Rest]:
+    """All but the code."""
+    found = describe_stored(folder)
     weights = {plain_name(name): each for name, each in _map_weights(folder, found).items()}
     rest = Rest({}, {}, {}, [], {})
     if REST in found.checksums:
         rest = Rest(*unpack(b"".join(_checked(folder, REST, found))))
     weights |= {name: weights[first] for name, first in rest.tied.items()}
+    return found, weights, rest
+
+
+def load(
+    folder: Folder, model: ModelSource | None, collate: Collate | None, loss: Any
+) -> TrainedModel:
+    found, weights, rest = read(folder)
     if rest.unstored and model is not None:
         log.warning(
             "%s is stored only with the model's code, so it stays as it is in the model given",
@@ -123,7 +130,7 @@ def _map_weights(folder: Folder, found: Description) -> dict[str, Tensor]:
         raise StorageError(f"cannot map {folder / WEIGHTS}: {error}") from None
 
 
-def _describe(folder: Folder) -> Description:
+def describe_stored(folder: Folder) -> Description:
     if (data := folder.read(DESCRIPTION)) is None:
         raise SettingsError(
             f"{folder} holds no saved model, run or checkpoint: it has no {DESCRIPTION}"

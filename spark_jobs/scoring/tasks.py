@@ -1,50 +1,71 @@
-"""On the executors: predictions and scores for a partition's rows."""
+"""Predictions and scores for Arrow batches: a partition's on an executor, or a local table's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from ps.data.columns import Columns, Ragged, count_rows
-from ps.errors import describe
+from ps.errors import SettingsError, describe
+from ps.model.copies import skeleton
 from ps.node.device import releasing_gpu
 from ps.state.packing import pack
-from ps.step.context import Context, Phase, using
-from ps.step.forward import Forward, Outcome
-from ps.step.meaning import Meaning
+from ps.step.context import Context, Phase
+from ps.step.context import using as within
+from ps.step.forward import Forward, Outcome, Using
 from ps.step.metrics import Scores
 from spark_jobs.columns.decode import Decoder
-from spark_jobs.columns.inputs import Inputs
+from spark_jobs.columns.inputs import Input, Inputs, of_role
 from spark_jobs.launch.python import RecordBatches
 from spark_jobs.launch.task import restoring_threads
-from spark_jobs.scoring.broadcast import ModelBroadcast
 from spark_jobs.scoring.description import TrainedModel
-from spark_jobs.scoring.predictions import conform, predictions, row_outputs
+from spark_jobs.scoring.predictions import ModelOutput, NewColumns, custom_outputs, row_outputs
 
 ANSWER = "answer binary, kind string, text string"
+NO_COLLATE = "the model was trained with collate, which was not loaded: pass collate= to load"
 _OUTPUT_BYTES = 16 << 20  # of the predictions that are made at once
+
+
+class Opener(Protocol):
+    def open(self) -> AbstractContextManager[tuple[TrainedModel, Forward]]: ...
+
+
+def features_among(trained: TrainedModel, columns: Sequence[str]) -> Inputs:
+    """The features to read. Those that stand for a label may be absent: the targets of the
+    model's own loss or, if there is no label, any that `collate` gets."""
+    usage, names = trained.usage, set(map(str.lower, columns))
+    features = of_role(usage.inputs, "features")
+    if usage.collated:
+        spare = [] if of_role(usage.inputs, "label") else list(features)
+    else:
+        targets = [count.source or "" for count, _ in usage.meaning.counts]
+        spare = ["features.labels", *(name.replace("inputs.", "features.", 1) for name in targets)]
+    absent = [
+        key for key in features if key in spare and features[key].columns[0].lower() not in names
+    ]
+    return {key: each for key, each in features.items() if key not in absent} or features
 
 
 @dataclass(frozen=True)
 class Scorer:
-    broadcast: ModelBroadcast
+    model: Opener
     inputs: Inputs  # those that the batches hold
+    is_custom: bool = False  # the user's function stands for the forward pass
 
-    def predict(
-        self, meaning: Meaning, raw: bool, schema: pa.Schema, width: int, batches: RecordBatches
-    ) -> Iterator[pa.RecordBatch]:
-        """Yields predictions, of about `width` bytes a row. A skipped row gets nulls."""
-        with releasing_gpu(), restoring_threads(), self.broadcast.open() as (trained, forward):
+    def predict(self, added: NewColumns, batches: RecordBatches) -> Iterator[pa.RecordBatch]:
+        """A skipped row gets nulls."""
+        with self.model.open() as (trained, forward):
             classes = label.classes if (label := trained.usage.inputs.get("label")) else None
             decoder = Decoder(self.inputs, trained.usage.skip_invalid)
-            decoder.most_rows = max(1, _OUTPUT_BYTES // width)
+            decoder.most_rows = max(1, _OUTPUT_BYTES // added.row_bytes)
             for _, valid, columns in decoder(batches):
-                outcomes = self._run(trained, forward, columns)
-                found = (row_outputs(each.output, each.rows, meaning) for each in outcomes)
-                parts = [predictions(each, meaning, raw, classes) for each in found]
-                made = pa.Table.from_batches([conform(part, schema) for part in parts], schema)
+                outputs = (self._output(trained, o) for o in self._run(trained, forward, columns))
+                parts = [added.make(each, classes) for each in outputs]
+                made = pa.Table.from_batches(parts, added.schema)
                 if made.nbytes > 2 * _OUTPUT_BYTES:  # these rows gave more than the sample did
                     decoder.most_rows = max(1, len(made) * _OUTPUT_BYTES // made.nbytes)
                 if not valid.all():
@@ -52,19 +73,45 @@ class Scorer:
                 yield from made.combine_chunks().to_batches()
 
     def evaluate(self, batches: RecordBatches) -> bytes:
-        with self.broadcast.open() as (trained, forward):
+        with self.model.open() as (trained, forward):
             assert trained.objective
             scores = Scores(trained.objective, trained.metrics, forward.model)
-            with torch.no_grad(), using(Context(Phase.VALIDATION, logs=scores.logs)):
+            with torch.no_grad(), within(Context(Phase.VALIDATION, logs=scores.logs)):
                 for outcome in self._outcomes(trained, forward, batches):
                     scores.add(outcome)
             return scores.packed()
 
+    def first_output(self, batches: RecordBatches) -> ModelOutput | None:
+        """That for the first valid rows, if there are any."""
+        with self.model.open() as (trained, forward):
+            outcomes = self._outcomes(trained, forward, batches)
+            return next((self._output(trained, each) for each in outcomes), None)
+
     def sample(self, batches: RecordBatches) -> bytes:
-        """The packed output for the first valid rows. Empty if there are none."""
-        with self.broadcast.open() as (trained, forward):
-            outcomes, meaning = self._outcomes(trained, forward, batches), trained.usage.meaning
-            return next((pack(row_outputs(o.output, o.rows, meaning)) for o in outcomes), b"")
+        return b"" if (output := self.first_output(batches)) is None else pack(output)
+
+    def blank_output(self, trained: TrainedModel, using: Using | None) -> ModelOutput:
+        """The output for made-up rows, to type the new columns where there are no others."""
+        model = skeleton(trained.model).eval()
+        forward = Forward(model, next(model.parameters()).device, using=using)
+        try:
+            blanks = {key: _blank(each) for key, each in self.inputs.items()}
+            return self._output(trained, next(self._run(trained, forward, blanks)))
+        except Exception as error:
+            if using:
+                raise SettingsError(
+                    f"`using` fails on made-up rows ({error!r}), which a stream or an empty table "
+                    "needs for the types of its columns: call predict within foreachBatch"
+                ) from error
+            if not trained.usage.collated:
+                raise
+        by_class = trained.usage.meaning.outputs in ("classes", "distribution")
+        return torch.zeros(1, 2 if by_class else 1)
+
+    def _output(self, trained: TrainedModel, outcome: Outcome) -> ModelOutput:
+        if self.is_custom:
+            return custom_outputs(outcome.output, outcome.rows)
+        return row_outputs(outcome.output, outcome.rows, trained.usage.meaning)
 
     def _outcomes(
         self, trained: TrainedModel, forward: Forward, batches: RecordBatches
@@ -75,11 +122,28 @@ class Scorer:
     @torch.no_grad()
     def _run(self, trained: TrainedModel, forward: Forward, columns: Columns) -> Iterator[Outcome]:
         """Runs the model on copies: Arrow's memory is read-only, and a model may write."""
+        if trained.usage.collated and trained.collate is None:
+            raise SettingsError(NO_COLLATE)
         feed, size = trained.feed(self.inputs), trained.usage.forward_rows
         for start in range(0, count_rows(columns), size):
             rows = {key: column[start : start + size] for key, column in columns.items()}
             copies = {key: c if isinstance(c, Ragged) else np.array(c) for key, c in rows.items()}
             yield forward(feed(copies, training=False))
+
+
+def _blank(each: Input) -> Any:
+    if each.ragged in ("text", "bytes", "objects"):
+        return Ragged.of(np.frombuffer(b"aa", np.uint8), np.ones(2, np.int64), each.ragged)
+    zeros = np.zeros((2, *(each.shape or ())), each.dtype)
+    return Ragged.of(zeros, np.ones(2, np.int64)) if each.ragged else zeros
+
+
+def in_task(
+    work: Callable[[RecordBatches], Iterator[pa.RecordBatch]], batches: RecordBatches
+) -> Iterator[pa.RecordBatch]:
+    """Leaves Spark's Python worker as it found it."""
+    with releasing_gpu(), restoring_threads():
+        yield from work(batches)
 
 
 def answer(

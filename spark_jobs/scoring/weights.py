@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ps import MeshError
 from ps.state.packing import pack
-from ps.torch_internals import own_buffers
+from ps.tables.layers import min_count
+from ps.torch_internals import own_buffers, plain_name
 
-_COMPILED = "_orig_mod."  # where `torch.compile` keeps the module that it wraps
 _LARGE_BYTES = 16 << 20
 
 
@@ -23,11 +23,6 @@ class Rest(NamedTuple):
     strides: dict[str, tuple[int, ...]]  # of tensors in another layout, such as channels_last
     unstored: list[str]  # what only a pickle can hold
     tied: dict[str, str]  # the names that are left out of the weights, and what each stands for
-
-
-def plain_name(name: str) -> str:
-    """The name that it has in the model that is not compiled."""
-    return name.replace(_COMPILED, "")
 
 
 def split_state(model: nn.Module) -> tuple[dict[str, Tensor], Rest]:
@@ -65,7 +60,7 @@ def put_state(model: nn.Module, weights: Mapping[str, Tensor], rest: Rest, trust
     for name, stored in {**weights, **rest.buffers}.items():
         path, dot, leaf = name.rpartition(".")
         layer, persistent = layers.get(path + dot), name in weights
-        if layer is None or leaf == "_extra_state":
+        if layer is None or leaf == "_extra_state" or min_count(layer):  # which takes its own ids
             continue
         new = not hasattr(layer, leaf) and (trusted or not persistent)
         if leaf in own_buffers(layer) or new:

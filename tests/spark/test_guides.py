@@ -1,14 +1,26 @@
 """The program in each guide runs as it is written, and does what the guide says."""
 
+import json
+import math
+import os
 import re
+import shlex
 import shutil
+import subprocess
 import sys
+import time
 from contextlib import chdir
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
-from spark_jobs import load
+import ps
+from ps.model.copies import build_model
+from ps_models import MatrixFactorisation
+from spark_jobs import Trainer, load
+from tests.support.faults import claim, kill
 from tests.support.spark import ROOT
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow]
@@ -131,3 +143,121 @@ def test_debugging(run_guide, monkeypatch, capsys):
     weight = unfinished.model.linear.weight
     assert f"epoch 2: weights {weight.tolist()}" in said
     assert weight[0].tolist() == pytest.approx([2, -1], abs=0.2)
+
+
+def test_raw_csv(psmesh, tmp_path):
+    text = (GUIDES / "raw-csv.md").read_text()
+    job, script = re.findall(r"^```(?:toml|sh)\n(.*?)^```$", text, re.S | re.M)
+    (tmp_path / "credit.toml").write_text(job)
+    download, *commands = map(shlex.split, script.splitlines())
+    with chdir(tmp_path):
+        exec(download[-1], {})
+        for command in commands:  # Spark's working directory is not this one
+            words = [re.sub(r"^\w+\.csv$", r"~/\g<0>", word) for word in command[1:]]
+            psmesh(*words, *["--set", "data.train=~/credit.csv"] * (words[0] == "train"))
+    result = load(tmp_path / "runs/credit")
+    assert result.history[-1]["val_auc"] > 0.78
+    scored = pd.concat(map(pd.read_csv, (tmp_path / "predictions.csv").glob("*.csv")))
+    assert len(scored) == 4454
+    assert list(result.predict(scored.iloc[:, :-2]).prediction) == list(scored.prediction)
+
+
+def test_daily_recommender(run_guide, tmp_path):
+    """One process that kept its Adagrad state, on the batches that the workers note."""
+    names = run_guide("daily-recommender")
+    days, spark = names["days"], names["spark"]
+    known = pd.concat(days)
+    assert len(names["result"].model.items) == known.title.nunique()
+
+    def collate(columns, training):
+        inputs = {"user": columns["userId"], "item": ps.ids(columns["title"])}
+        if training and os.getpid() != driver:
+            batch = [*inputs.values(), columns["rating"]]
+            torch.save(batch, tmp_path / f"batch-{time.time_ns()}")
+        return inputs
+
+    def adagrad(model):
+        return torch.optim.Adagrad(model.parameters(), 0.05, initial_accumulator_value=1e-4)
+
+    job = {"loss": "mse", "optimizer": adagrad, "label": "rating", "batch_size": 1024}
+    job |= {"model": names["build"]}
+    frames, driver = [spark.createDataFrame(each) for each in days], os.getpid()
+    for frame in frames:  # the batches are the same on any number of workers
+        noting = {"features": ["userId", "title"], "collate": collate, "mesh": ps.Mesh(workers=1)}
+        Trainer(**job, **noting).fit(frame)
+
+    def strike(model, inputs):
+        if ps.position().step == 7 and claim(tmp_path / "struck"):
+            kill()
+
+    def fragile():
+        (model := names["build"]()).register_forward_pre_hook(strike)
+        return model
+
+    job |= {"features": {"user": "userId", "item": "title"}}
+    Trainer(**job, mesh=ps.Mesh(workers=2), run_dir=tmp_path / "first").fit(frames[0])
+    job |= {"model": fragile, "init_from": tmp_path / "first", "mesh": ps.Mesh(workers=3)}
+    result = Trainer(**job).fit(frames[1])
+    assert result.history[0]["recoveries"] == 1
+
+    first, ours = build_model(names["build"], 0), result.model
+    plain = MatrixFactorisation(len(ours.users), len(ours.items), rank=16, mean=3.5)
+    for name in ("users", "items"):
+        getattr(plain, name).weight.data = getattr(first, name)(getattr(ours, name).ids)
+    optimizer = adagrad(plain)
+    for path in sorted(tmp_path.glob("batch-*")):
+        user, item, rating = torch.load(path)
+        optimizer.zero_grad()
+        places = map(torch.searchsorted, (ours.users.ids, ours.items.ids), (user, item))
+        torch.nn.functional.mse_loss(plain(*places), rating).backward()
+        optimizer.step()
+    expected = dict(plain.named_parameters())
+    torch.testing.assert_close(dict(ours.named_parameters()), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_streams(run_guide, tmp_path):
+    names = run_guide("streams")
+    scored = pd.read_parquet(tmp_path / "scored")
+    inputs = torch.tensor([[math.sin(i), math.cos(i)] for i in scored.label])
+    assert len(scored) == 100
+    assert list(map(list, scored.classes)) == names["result"].model(inputs).topk(3)[1].tolist()
+
+
+def test_serving(run_guide, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    names = run_guide("serving")
+    mlflow, spark, penguins = names["mlflow"], names["spark"], names["penguins"]
+    with chdir(tmp_path):
+        try:
+            assert mlflow.get_run(names["run"].info.run_id).data.params["epochs"] == "10"
+            udf = mlflow.pyfunc.spark_udf(spark, names["uri"], "string")
+            model = mlflow.artifacts.download_artifacts(names["uri"])
+        finally:
+            mlflow.set_tracking_uri(None)
+    frame = load(tmp_path / "runs/penguins").predict(spark.createDataFrame(penguins))
+    scored = frame.withColumn("served", udf(*names["features"])).orderBy("rownames").toPandas()
+    assert (scored.prediction == scored.species).mean() > 0.95
+    assert list(scored.served) == list(scored.prediction)
+
+    penguins.to_json(tmp_path / "rows.json", orient="split", index=False)
+    script = [sys.executable, "-c", WITHOUT_JAVA, model]
+    bare = {"PATH": "", "HOME": str(tmp_path), "MLFLOW_DISABLE_TELEMETRY": "true"}
+    said = subprocess.check_output(script, cwd=tmp_path, env=bare)
+    for found in json.loads(said.splitlines()[-1]):
+        assert [row["prediction"] for row in found] == list(scored.prediction)
+        assert np.allclose([row["probability"] for row in found], list(scored.probability))
+
+
+WITHOUT_JAVA = """
+import json, sys, mlflow, pandas
+from mlflow.pyfunc import scoring_server
+from spark_jobs import load
+
+rows = open("rows.json").read()
+local = load("runs/penguins").predict(pandas.read_json("rows.json", orient="split"))
+request = f'{{"dataframe_split": {rows}}}'
+model = mlflow.pyfunc.load_model(sys.argv[1])
+served = scoring_server.invocations(request, "application/json", model, None).response
+print(json.dumps([json.loads(local.to_json(orient="records")), json.loads(served)["predictions"]]))
+"""

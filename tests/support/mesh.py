@@ -97,6 +97,7 @@ def train(
     callbacks=(),
     run_dir=None,
     resume="auto",
+    warm=None,
     pace=Pace(),  # noqa: B008
     **settings,
 ):
@@ -123,6 +124,7 @@ def train(
             resume=resume,
             pace=pace,
             callbacks=callbacks,
+            warm=warm,
         )
 
 

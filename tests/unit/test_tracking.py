@@ -60,6 +60,19 @@ def test_mlflow_logs_to_a_new_run_a_named_one_or_the_active_one(tmp_path, monkey
         MLflow()(record(4, 2.0))
         assert client.get_run(active.info.run_id).info.status == "RUNNING"
     assert losses(active) == [(4, 2)]
+    resumed = MLflow(experiment="nets", tracking_uri=uri)
+    for epochs in "12":
+        resumed.log_settings({"epochs": epochs})
+        resumed.load_state_dict(new.state_dict())
+        resumed(record(12 + int(epochs), 0.1))
+    data = client.get_run(run.info.run_id).data
+    assert (len(losses(run)), data.params["epochs"], data.tags["epochs"]) == (5, "1", "2")
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_EXPERIMENT_ID", "")  # so that it is put back
+        patch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+        chosen = mlflow.set_experiment("chosen")
+        MLflow()(record(4, 3.0))
+    assert list(map(losses, client.search_runs([chosen.experiment_id]))) == [[(4, 3)]]
     with pytest.raises(StorageError, match="absent not found"):
         MLflow(run_id="absent")(record(4, 1.0))
     with pytest.raises(SettingsError, match="leave out experiment"):

@@ -1,0 +1,98 @@
+"""One owner's rows of a table with no fixed size. They lie in the order in which they were made."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ps.messages import Payload
+from ps.plan.model import Table
+from ps.tables.ids import Index
+from ps.tables.memory import as_rows, grown, reserve
+from ps.tables.origin import Origin
+from ps.tables.rows import Ids, Rows, pack_rows
+from ps.tables.shard import RowShard
+
+_FIRST_ROWS = 1 << 12
+
+
+class GrowingShard(RowShard):
+    """Its callers name rows by id, and its base class by place."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table, 0, 1)
+        self.ids: Ids = reserve(np.int64, 0)
+        self._lookup = Index()
+        self._origin: Origin | None = None
+        self._first_state = 0.0
+        self._grow(_FIRST_ROWS)
+
+    def begin(self, origin: Origin | None, first_state: float, draws: bool) -> None:
+        self._origin, self._first_state = origin, first_state
+
+    def holds(self, ids: Ids) -> np.ndarray:
+        return self._lookup.find(self.ids, ids) >= 0
+
+    def weights(self, ids: Ids, trains: bool = False) -> Tensor:
+        """An unknown id has its first values if the caller `trains` it, and else zeros."""
+        places = self._lookup.find(self.ids, ids)
+        rows = super().weights(places.clip(0))
+        if len(unknown := np.flatnonzero(places < 0)):
+            rows[torch.from_numpy(unknown)] = self._first(ids[unknown]) if trains else 0
+        return rows
+
+    def change(self, ids: Ids, update: Callable[[Tensor], None]) -> None:
+        before = self.count
+        places = self.place(ids)
+        made = self.values[before : self.count]
+        made[:, 0], made[:, 1:] = self._first(self.ids[before : self.count]), self._first_state
+        super().change(places, update)
+
+    def fill(self, ids: Ids, block: Tensor) -> None:
+        places, planes = torch.from_numpy(self.place(ids)), block.shape[1]
+        self.values[places, :planes], self.values[places, planes:] = block, self._first_state
+
+    def place(self, ids: Ids) -> Ids:
+        """The places of distinct ids. New ones get the next free rows, whose values are unset."""
+        places = self._lookup.find(self.ids, ids)
+        if len(new := np.flatnonzero(places < 0)):
+            start, stop = self.count, self.count + len(new)
+            if stop > len(self.values):
+                self._grow(2 * stop)
+            places[new], self.ids[start:stop], self.count = np.arange(start, stop), ids[new], stop
+            self._lookup.extend(self.ids, start, stop)
+        return places
+
+    def mark(self, snapshot: int | None) -> Rows:
+        places, values = super().mark(snapshot)
+        return Rows(self.ids[places], values)
+
+    def as_marked(self, start: int, stop: int) -> Payload:
+        stop = min(stop, self._logs[-1].rows if self._logs else self.count)
+        return pack_rows([Rows(self.ids[start:stop], self._marked(start, stop))])
+
+    def rewind(self, snapshot: int) -> None:
+        self.settle(snapshot)
+        count = self._logs[0].rows if self._logs else self.count
+        super().rewind(snapshot)
+        if count < self.count:
+            self.count = count
+            self._lookup.extend(self.ids, 0, count)
+
+    def _apply(self, changes: Rows) -> None:
+        self._put(self.place(changes.ids), changes.values)
+
+    def _first(self, ids: Ids) -> Tensor:
+        if self._origin is None:  # as for counts
+            return self.values.new_zeros(())
+        return self._origin.rows(ids, self.table.width).to(self.values.dtype)
+
+    def _grow(self, rows: int) -> None:
+        """Rows that are not yet in use take no memory."""
+        self._memory, self.ids, self._places = (
+            grown(each, rows, self.count) for each in (self._memory, self.ids, self._places)
+        )
+        self.values = as_rows(self._memory, self.table)
+        for log in self._logs[-1:]:
+            log.grow(self.table, rows)

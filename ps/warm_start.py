@@ -1,0 +1,204 @@
+"""Starts a new run from what an earlier one stored: `init_from`."""
+
+import inspect
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ps.errors import SettingsError
+from ps.model.notices import listed
+from ps.model.untrained import EXTRA, name_of, write_untrained
+from ps.plan.model import Layout, Table
+from ps.spec import TrainSpec
+from ps.state.checkpoint import Checkpoint
+from ps.state.parts import Start, State
+from ps.tables.blocks import Block, first_blocks
+from ps.tables.layers import ids_name
+from ps.tensors.files import Chain, copied
+from ps.torch_internals import plain_name
+
+log = logging.getLogger("psmesh")
+
+_SHAPES_STATE = re.compile(r"'(amsgrad|centered|momentum)':")  # in an optimizer's description
+
+
+@dataclass
+class WarmStart:
+    """Weights go into the spec's model. The rest is read each time that nodes need it."""
+
+    place: str
+    digest: str  # of what is stored there
+    tensors: Mapping[str, Tensor | Chain]  # by their names in `state_dict`
+    extra: Mapping[str, Tensor | None] = field(default_factory=dict)  # packed, by `EXTRA` key
+    checkpoint: Checkpoint | None = None  # which has optimizer state too
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, digest: str) -> Self:
+        state = checkpoint.state()
+        entries = {**checkpoint.fixed(), **state.workers[0]["buffers"], **state.weights}
+        extra = {key: value for key, value in entries.items() if key.endswith(EXTRA)}
+        tensors = {
+            plain_name(name_of(key)): value
+            for key, value in entries.items()
+            if value is not None and key not in extra
+        }
+        return cls(str(checkpoint.folder), digest, tensors, extra, checkpoint)
+
+    def load_into(self, spec: TrainSpec) -> None:
+        """Gives the model each stored tensor that fits it, and says which do not."""
+        model, tables = spec.model, {table.name: table for table in spec.layout.tables}
+        own = {**dict(model.named_buffers()), **dict(model.named_parameters())}
+        names = model.state_dict().keys() - {ids_name(n) for n, t in tables.items() if t.grows}
+        embeddings = {
+            f"{path}.weight".lstrip(".")
+            for path, layer in model.named_modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        }
+        fresh, taken = [], 0
+        for name, tensor in own.items():
+            shape = self._shape(plain_name(name))
+            if old := self._tables().get(plain_name(name)):
+                shape = old.rows, old.width
+            if name in tables:
+                fits = self._holds(tables[name])
+            elif fits := (values := self._values(name, tensor, name in embeddings)) is not None:
+                tensor.data = torch.empty_like(tensor).copy_(values)  # the old may be the user's
+            taken += fits and isinstance(tensor, nn.Parameter)
+            if not fits and name in names:
+                fresh.append(f"{name} ({_misfit(shape, tuple(tensor.shape))})")
+        if not taken:
+            raise SettingsError(f"no weight in {self.place} fits this model: {listed(fresh)}")
+        layers = dict(model.named_modules())
+        extra = {key: v for key, v in self.extra.items() if key.removesuffix(EXTRA) in layers}
+        write_untrained(model, extra, torch.device("cpu"))
+        if fresh:
+            log.warning("init_from gives no values to %s, which start afresh", "; ".join(fresh))
+        known = set(map(plain_name, [*own, *model.state_dict()]))
+        stored = [*self.tensors, *self._tables()]
+        if spare := [name for name in stored if name not in known and " " not in name]:
+            log.warning("init_from has %s, which this model has no place for", listed(spare))
+
+    def state(self, spec: TrainSpec) -> State:
+        state = State.initial(spec.model, spec.layout)
+        if self.checkpoint is None:
+            return state
+        stored, manifest = self.checkpoint.state(), self.checkpoint.manifest
+        steps = dict(zip(self._tables(), stored.tables, strict=False))
+        state.tables = [
+            steps[plain_name(table.name)] if self._has_state(table) else 0
+            for table in spec.layout.tables
+        ]
+        optimizers = spec.make_optimizers(spec.copy().model)
+        was, now = manifest.identity.get("optimizer", "a solver"), optimizers.describe_optimizers()
+        if _kind(was) != _kind(now):
+            log.warning(
+                "init_from has the state of %s, so %s starts afresh", *map(_kind, (was, now))
+            )
+            return state
+        on_worker = stored.workers[0]
+        slots = {plain_name(k): v for k, v in on_worker.get("slots", stored.slots).items()}
+        slots = {
+            each.name: slots[name]
+            for each in spec.layout.parameters
+            if (name := plain_name(each.name)) in slots and self._shape(name) == each.shape
+        }
+        groups = [
+            [_without(entries, inspect.signature(kind).parameters) for entries in of_one]
+            for kind, of_one in zip(
+                optimizers.kinds(), on_worker.get("groups", stored.groups), strict=False
+            )
+        ]
+        spec.strategy.put_optimizer_state(state, slots, groups)
+        return state
+
+    def blocks(self, spec: TrainSpec) -> Iterator[Block]:
+        """The model's own first rows, and then the stored ones over them."""
+        layout, held = spec.layout, [table for table in spec.layout.tables if self._holds(table)]
+        replaced = {table.name for table in held if table.grows}
+        yield from first_blocks(layout, _without(spec.first_rows, replaced))
+        for table in held:
+            index, name = layout.tables.index(table), plain_name(table.name)
+            if name not in self._tables():
+                keys = [(table.name, name), (ids_name(table.name), ids_name(name))]
+                tensors = {own: _whole(self.tensors[key]) for own, key in keys[: 1 + table.grows]}
+                yield from first_blocks(layout, tensors)
+                continue
+            assert self.checkpoint
+            old: Layout = self.checkpoint.manifest.plan.layout
+            source = list(self._tables()).index(name)
+            planes = table.planes if self._has_state(table) else 1
+            for block in self.checkpoint.blocks(source):
+                values = block.values[:, :planes].to(getattr(torch, table.dtype))
+                yield block._replace(table=index, values=values)
+            if source in old.counters and index in layout.counters:
+                counts = self.checkpoint.blocks(old.counters[source])
+                yield from (block._replace(table=layout.counters[index]) for block in counts)
+
+    def _values(self, name: str, own: Tensor, may_grow: bool) -> Tensor | None:
+        """For a tensor that is no table now. An embedding may have grown, or been a table."""
+        name, tables = plain_name(name), self._tables()
+        if name in tables and self.checkpoint and not tables[name].grows:
+            blocks = self.checkpoint.blocks(list(tables).index(name))
+            stored = torch.cat([block.values[:, 0] for block in blocks])
+        elif name in self.tensors:
+            stored = copied(self.tensors[name])
+        else:
+            return None
+        if may_grow and stored.shape[1:] == own.shape[1:]:
+            stored = torch.cat([stored.to(own.dtype), own.detach()[len(stored) :]])
+        return stored if stored.shape == own.shape else None
+
+    def _tables(self) -> dict[str, Table]:
+        tables = self.checkpoint.manifest.plan.layout.tables if self.checkpoint else ()
+        return {plain_name(table.name): table for table in tables}
+
+    def _shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self.tensors[name].shape) if name in self.tensors else None
+
+    def _holds(self, table: Table) -> bool:
+        """Are rows stored for this table? It may have more than those."""
+        name = plain_name(table.name)
+        if old := self._tables().get(name):
+            shape, grew = (old.rows, old.width), old.grows
+        else:
+            shape, grew = self._shape(name) or (), ids_name(name) in self.tensors  # type: ignore[assignment]
+        alike = shape[1:] == (table.width,) and grew == table.grows
+        return alike and (table.grows or shape[0] <= table.rows)
+
+    def _has_state(self, table: Table) -> bool:
+        """Each optimizer of rows has another number of planes."""
+        old = self._tables().get(plain_name(table.name))
+        return old is not None and self._holds(table) and old.planes == table.planes
+
+
+def begin(spec: TrainSpec, warm: WarmStart | None) -> Start:
+    """What a run starts from. It changes the spec's model, which must be the fit's own copy."""
+    if warm is None:
+        return Start.of(spec.model, spec.layout, spec.first_rows)
+    warm.load_into(spec)
+    state = warm.state(spec)
+    return Start(lambda: state, partial(warm.blocks, spec))
+
+
+def _whole(tensor: Tensor | Chain) -> Tensor:
+    return tensor if isinstance(tensor, Tensor) else copied(tensor)
+
+
+def _misfit(stored: tuple[int, ...] | None, own: tuple[int, ...]) -> str:
+    return "missing there" if stored is None else f"of shape {own}, and {stored} there"
+
+
+def _kind(description: str) -> str:
+    """The optimizers' classes, and the options that decide what state they keep."""
+    options = sorted(set(_SHAPES_STATE.findall(description)))
+    return " with ".join([description.partition(" [")[0], *options])
+
+
+def _without(entries: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: entries[key] for key in entries.keys() - set(keys)}

@@ -1,0 +1,107 @@
+"""Selects columns from pandas or Arrow, in the types that `select` gives them in Spark."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ps import DataError
+from spark_jobs.columns.encoding import GAPS, Category, Date, Encoder
+from spark_jobs.columns.inputs import Input, Inputs
+from spark_jobs.columns.names import alias, find_names
+
+_ENCODED = {"text": pa.large_string(), "bytes": pa.large_binary()}
+
+
+def is_pandas(data: object) -> bool:
+    return isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+
+
+def is_local(data: object) -> bool:
+    return isinstance(data, pa.Table | pa.RecordBatch) or is_pandas(data)
+
+
+def column_names(data: Any) -> list[str]:
+    return list(map(str, data.columns)) if is_pandas(data) else data.schema.names
+
+
+def select_local(data: Any, inputs: Inputs) -> pa.RecordBatch:
+    names, selected = column_names(data), {}
+    for key, wanted in inputs.items():
+        for index, place in enumerate(find_names(names, wanted.columns)):
+            try:
+                array = _array(data, place)
+                encoder = wanted.encoding[index] if wanted.encoding else None
+                selected[alias(key, index)] = (
+                    _to_encode(array, encoder) if encoder else _cast(array, wanted)
+                )
+            except (pa.ArrowException, TypeError) as error:
+                raise DataError(
+                    f"column {names[place]!r} cannot be read as it was in training: {error}"
+                ) from None
+    return pa.record_batch(selected)
+
+
+def _array(data: Any, place: int) -> pa.Array:
+    if not is_pandas(data):
+        array = data.column(place)
+    else:
+        column = data[data.columns[place]]
+        if column.dtype == object:
+            column = [_plain(each) for each in column]
+        array = pa.array(column, from_pandas=True)
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "toArray"):  # a Vector
+        return value.toArray()
+    return value.tolist() if getattr(value, "ndim", 0) > 1 else value
+
+
+def _to_encode(array: pa.Array, encoder: Encoder) -> pa.Array:
+    if array.null_count == len(array):  # whatever type that was given
+        return pa.nulls(len(array), pa.string() if isinstance(encoder, Category) else pa.float64())
+    if isinstance(encoder, Category):
+        return array.cast(pa.string())
+    if _is_text(array.type):
+        array = pc.utf8_trim(array, " ")
+        array = pc.if_else(pc.is_in(array, pa.array(GAPS, array.type)), None, array)
+    if not isinstance(encoder, Date):
+        return array.cast(pa.float64(), safe=False)
+    if not pa.types.is_temporal(array.type) and not _is_text(array.type):
+        raise TypeError(f"it has type {array.type}, and held dates")
+    if getattr(array.type, "tz", None):
+        array = pc.local_timestamp(array.cast(pa.timestamp(array.type.unit, encoder.zone)))
+    micros = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+    return pc.divide(micros.cast(pa.float64(), safe=False), 1e6)
+
+
+def _cast(array: pa.Array, wanted: Input) -> pa.Array:
+    if wanted.ragged == "objects":
+        return array
+    if wanted.ragged in _ENCODED:
+        return array.cast(_ENCODED[wanted.ragged])
+    *lists, leaf = _nesting(array.type)
+    if wanted.hashed and (_is_text(leaf) or not wanted.joined) and not pa.types.is_null(leaf):
+        if not _is_text(leaf):
+            raise TypeError(f"it has type {array.type}, and held strings")
+        kind = pa.string()
+    elif _is_text(leaf) or pa.types.is_temporal(leaf):
+        raise TypeError(f"it has type {array.type}, and held numbers")
+    else:
+        kind = pa.type_for_alias(wanted.dtype)
+    for _ in lists:
+        kind = pa.list_(kind)
+    return array.cast(kind, safe=wanted.dtype == "int64")
+
+
+def _nesting(kind: pa.DataType) -> Sequence[pa.DataType]:
+    return [kind, *_nesting(kind.value_type)] if hasattr(kind, "value_type") else [kind]
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return "string" in str(kind)

@@ -78,8 +78,9 @@ class SlowNetwork:
         return Traffic(seconds / steps, busy / steps, sent / steps)
 
 
-def advise(mesh: Mesh, layout: Layout, workers: int, epoch_steps: int, seen: Traffic) -> str:
-    """A step is taken to cost its work, and then its bytes at the rate that the link has shown."""
+def advise(mesh: Mesh, layout: Layout, hosts: int, epoch_steps: int, seen: Traffic) -> str:
+    """A step is taken to cost its work, and then its bytes at the rate that the link has shown.
+    To the network, the workers on a host are one."""
     waiting = seen.seconds - seen.busy
     opening = f"workers spend {waiting / seen.seconds:.0%} of their time waiting for the network"
     period = min(strategy_of(mesh).sync_every, epoch_steps)
@@ -87,7 +88,7 @@ def advise(mesh: Mesh, layout: Layout, workers: int, epoch_steps: int, seen: Tra
         return f"{opening}'s round trips: fewer workers or a larger batch_size give each more to do"
 
     def dense_bytes(mesh: Mesh) -> float:
-        plan = make_plan(layout, topology_of(mesh), [str(rank) for rank in range(workers)])
+        plan = make_plan(layout, topology_of(mesh), list(map(str, range(hosts))))
         sent = max(cost.sent for cost in forecast(plan, mesh, 0, 0))
         return sent * max(1, strategy_of(mesh).sync_every / epoch_steps)
 
@@ -100,8 +101,11 @@ def advise(mesh: Mesh, layout: Layout, workers: int, epoch_steps: int, seen: Tra
             rate = faster
             gains.append(f"{setting} would make steps about {rate:.1f}x as fast")
     remedy = "; with that, ".join(gains) or "a larger batch_size exchanges less often"
-    megabits = seen.bytes * 8e-6 / on_wire
-    return f"{opening}: {remedy}. The busiest link carries about {megabits:,.0f} Mbit/s"
+    megabits = (now + rows) * 8e-6 / on_wire
+    return (
+        f"{opening}: {remedy}. The busiest link carries about {megabits:,.0f} Mbit/s. If it can do "
+        "far more, workers may be stalling in turn, which mode='stale' absorbs"
+    )
 
 
 def _remedies(mesh: Mesh, layout: Layout) -> Iterator[tuple[str, Mesh]]:

@@ -226,7 +226,7 @@ class Epochs:
         if seen := self._told.slow_network.add(steps, seconds, answers):
             self._told.advised = True
             mesh = self._schedule.mesh
-            self._world.notice(advise(mesh, plan.layout, plan.workers, self._steps, seen))
+            self._world.notice(advise(mesh, plan.layout, len(hosts), self._steps, seen))
 
     def _close_record(
         self, answers: list[tuple[m.Trained, Payload]], latest: Record

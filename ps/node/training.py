@@ -69,7 +69,9 @@ class Training:
             feedback = ErrorFeedback(device, codec, part["streams"]) if codec else Coder(device)
             model = skeleton(spec.model).to(device)
             self._shards = spec.strategy.shards(
-                ServerContext(plan, rank, device, model, optimizers, feedback, spec.seed, part)
+                ServerContext(
+                    plan, rank, device, model, optimizers, feedback, spec.seed, part, order.step
+                )
             )
         if plan.table_owners:
             self._shards = TableShards(self._shards, rows, spec.model, part, order.snapshot is None)

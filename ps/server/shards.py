@@ -36,6 +36,7 @@ class ServerContext:
     feedback: Coder
     seed: int
     part: Part  # the state to start from
+    step: int  # the steps of the run that lie behind that
 
 
 class Shards(ABC):

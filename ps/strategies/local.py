@@ -30,7 +30,7 @@ from ps.server.shards import DenseShards, ServerContext, Shards
 from ps.state.parts import OptimizerState, ParamGroups, State
 from ps.step.passes import Gradient
 from ps.strategies.strategy import Pusher, Strategy, WorkerContext
-from ps.strategies.whitening import BLOCK_ROWS, whiten_
+from ps.strategies.whitening import block_rows, whiten_
 from ps.tensors.convert import to_device
 from ps.torch_internals import sparing_the_compiler
 
@@ -53,7 +53,19 @@ class LocalSGD(Strategy):
     def of(cls, topology: str, codec: str, **settings: Any) -> Self:
         whitens = settings.get("outer_whitening", not {"outer_lr", "outer_momentum"} & {*settings})
         defaults: dict[str, Any] = {} if whitens else _DILOCO
-        return cls(**(_THRESHOLD if codec == "threshold" else defaults) | settings)
+        made = cls(**(_THRESHOLD if codec == "threshold" else defaults) | settings)
+        if whitens and "outer_momentum" not in settings:
+            made = replace(made, outer_momentum=made.momentum(made.local_steps, cls.local_steps))
+        return made
+
+    def momentum(self, steps: int, usual: int) -> float:
+        """After a short round, the inner optimizer's momentum is still carrying the same change
+        on, and the two together can diverge. DiLoCo's rule is kept as it is."""
+        return self.outer_momentum * (min(1, steps / usual) if self.outer_whitening else 1)
+
+    def identity(self) -> dict[str, str]:
+        """The delay suits the link, which a resumed run may find otherwise."""
+        return {k: v for k, v in super().identity().items() if k != "outer_delay"}
 
     @classmethod
     def resumed_defaults(cls, stored: Mapping[str, str]) -> dict[str, Any]:
@@ -97,7 +109,8 @@ class LocalSGD(Strategy):
     def _divisible(self, parameter: Parameter) -> Parameter:
         grain = parameter.grain
         if self.outer_whitening and len(parameter.shape) > 1:
-            grain = BLOCK_ROWS * max(1, math.prod(parameter.shape[1:]))
+            columns = max(1, math.prod(parameter.shape[1:]))
+            grain = block_rows(columns) * columns
         return structs.replace(parameter, divisible=parameter.size > 1, grain=grain)
 
     def put_optimizer_state(
@@ -109,14 +122,7 @@ class LocalSGD(Strategy):
         return LocalPusher(context, self)
 
     def shards(self, context: ServerContext) -> Shards:
-        def outer(model: nn.Module) -> Optimizers:
-            trained = [model.get_parameter(p.name) for p in context.plan.layout.parameters]
-            momentum = self.outer_momentum
-            with sparing_the_compiler():
-                sgd = torch.optim.SGD(trained, self.outer_lr, momentum, nesterov=momentum > 0)
-            return Optimizers(model, Configuration([sgd], []))
-
-        return OuterShards(replace(context, make_optimizers=outer), self.outer_whitening)
+        return OuterShards(context, self)
 
     def server(
         self, plan: Plan, rank: int, step: int, clip_norm: float | None, shards: Arithmetic[T]
@@ -131,13 +137,24 @@ class LocalSGD(Strategy):
 
 
 class OuterShards(DenseShards):
-    def __init__(self, context: ServerContext, whitens: bool) -> None:
-        super().__init__(context)
-        self._whitens = whitens
+    def __init__(self, context: ServerContext, strategy: LocalSGD) -> None:
+        trained = [context.model.get_parameter(p.name) for p in context.plan.layout.parameters]
+        rate, momentum = strategy.outer_lr, strategy.outer_momentum
+        with sparing_the_compiler():
+            self._sgd = torch.optim.SGD(trained, rate, momentum, nesterov=momentum > 0)
+        outer = Optimizers(context.model, Configuration([self._sgd], []))
+        super().__init__(replace(context, make_optimizers=lambda _: outer))
+        self._strategy = strategy
+        self._began = self._ended = context.step  # the clocks of the latest round
 
     def update(self, step: int, means: Mapping[int, Mean[Tensor]], scale: float) -> None:
+        strategy = self._strategy
+        if step >= self._ended:
+            self._began, self._ended = self._ended, step + 1
+        momentum = strategy.momentum(self._ended - self._began, strategy.local_steps)
+        self._sgd.param_groups[0]["momentum"] = momentum
         for shard, mean in means.items():
-            if self._whitens and mean.values is not None:
+            if strategy.outer_whitening and mean.values is not None:
                 self._whiten(self._plan.shards[shard].pieces, mean.values)
         super().update(step, means, scale)
 

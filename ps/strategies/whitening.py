@@ -10,15 +10,21 @@ servers, and a value costs a few hundred operations a round.
 import torch
 from torch import Tensor
 
-BLOCK_ROWS = 64
+_BLOCK_ROWS, _BLOCK_VALUES = 64, 1 << 20  # the most of each
 _ITERATIONS = 5  # each lifts a small singular value by half, and leaves the largest as it is
 
 
+def block_rows(columns: int) -> int:
+    return max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(1, columns)))
+
+
 def whiten_(matrix: Tensor) -> None:
-    whole = len(matrix) // BLOCK_ROWS * BLOCK_ROWS
-    for blocks in matrix[:whole].unflatten(0, (-1, BLOCK_ROWS)), matrix[None, whole:]:
+    rows = block_rows(matrix.shape[1])
+    whole = len(matrix) // rows * rows
+    for blocks in matrix[:whole].unflatten(0, (whole // rows, rows)), matrix[None, whole:]:
         if blocks.numel() and min(blocks.shape[1:]) > 1:
-            blocks.copy_(_whitened(blocks.to(torch.promote_types(blocks.dtype, torch.float32))))
+            wide = blocks.mT if blocks.shape[1] > blocks.shape[2] else blocks  # a smaller Gram
+            wide.copy_(_whitened(wide.to(torch.promote_types(wide.dtype, torch.float32))))
 
 
 def _whitened(blocks: Tensor) -> Tensor:
@@ -31,7 +37,7 @@ def _whitened(blocks: Tensor) -> Tensor:
     for _ in range(_ITERATIONS):
         step = 1.5 * identity - 0.5 * gram
         lift, gram = step @ lift, step @ gram @ step
-    lifted = lift @ blocks
+    lifted = (lift @ blocks).masked_fill_(blocks == 0, 0)  # what no worker has moved stays put
     return lifted.mul_(length / _length(lifted))
 
 

@@ -221,7 +221,10 @@ def test_the_index_finds_what_it_holds_and_nothing_else():
 
 
 def test_the_hash_of_strings_never_changes():
-    assert ps.ids([["", "a"], ["Amélie", "ab"]]).tolist() == [[-2152535657050944081, 6078552334451958234], [-5615202342082957684, -4340935443563370527]]
+    assert ps.ids([["", "a"], ["Amélie", "ab"]]).tolist() == [
+        [-2152535657050944081, 6078552334451958234],
+        [-5615202342082957684, -4340935443563370527],
+    ]
     assert len(set(IDS)) == len(IDS)
     with pytest.raises(SettingsError, match="takes strings"):
         ps.ids([1])

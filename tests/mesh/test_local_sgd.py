@@ -64,6 +64,8 @@ def local_sgd(model, rows, workers, optimizer, settings):
             if done + settings["outer_delay"] in (3, 6) or done == 8:
                 pushed = copy.deepcopy(replicas)
             if done in (3, 6, 8):
+                is_short = done == 8 and settings["outer_whitening"]
+                outer.param_groups[0]["momentum"] = momentum * (2 / 3 if is_short else 1)
                 merge(model, outer, replicas, pushed, settings["outer_whitening"])
     return model
 
@@ -83,7 +85,7 @@ def merge(model, outer, replicas, pushed, whitens):
     ("optimizer", "settings"),
     [
         (adam, {}),
-        (adam, {"outer_delay": 2}),
+        (adam, {"outer_delay": 2, "outer_whitening": True, "outer_momentum": 0.5}),
         (normalised, {"outer_whitening": False}),
         (sgd, {"outer_lr": 1, "outer_momentum": 0, "outer_delay": 1}),
     ],
@@ -116,7 +118,8 @@ def test_it_resumes_but_not_as_another_mode(tmp_path):
     run = functools.partial(train, fragile(), ROWS, optimizer=adam, mesh={"mode": "local_sgd"})
     run(epochs=1, run_dir=tmp_path)
     assert_same_bits(run(epochs=2, run_dir=tmp_path).model, run(epochs=2).model)
-    assert len(run(3, epochs=3, run_dir=tmp_path).history) == 3
+    delayed = {"mode": "local_sgd", "outer_delay": 2}
+    assert len(run(3, epochs=3, run_dir=tmp_path, mesh=delayed).history) == 3
     with pytest.raises(SettingsError, match=r"another mode \(local_sgd, not sync\)"):
         run(epochs=4, run_dir=tmp_path, mesh={})
 
@@ -130,10 +133,14 @@ def test_a_run_that_began_as_diloco_goes_on_so(tmp_path):
     assert_same_bits(fitted.model, run(epochs=3, mesh=diloco).model)
 
 
+def test_short_rounds_get_less_momentum_by_default():
+    found = [choices(Mesh(mode="local_sgd", local_steps=n))["outer_momentum"] for n in (4, 40, 80)]
+    assert found == [0.05, 0.5, 0.5]
+
+
 @pytest.mark.parametrize("scale", [0, 1e-12, 1, 1e12])
-def test_whitening_keeps_the_length_and_the_rows_that_did_not_move(scale):
+def test_whitening_keeps_the_length_and_what_did_not_move(scale):
     change = torch.randn(100, 20, generator=torch.Generator().manual_seed(0)) * scale
-    change[7] = 0
-    whiten_(found := change.clone())
+    whiten_(found := change.tril_().clone())
     assert found.norm().item() == pytest.approx(change.norm().item(), rel=1e-5)
-    assert not found[7].any()
+    assert torch.equal(found != 0, change != 0)

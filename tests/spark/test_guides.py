@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shlex
 import shutil
@@ -169,22 +168,25 @@ def test_daily_recommender(run_guide, tmp_path):
     known = pd.concat(days)
     assert len(names["result"].model.items) == known.title.nunique()
 
-    def collate(columns, training):
-        inputs = {"user": columns["userId"], "item": ps.ids(columns["title"])}
-        if training and os.getpid() != driver:
-            batch = [*inputs.values(), columns["rating"]]
-            torch.save(batch, tmp_path / f"batch-{time.time_ns()}")
-        return inputs
+    def note(*given):
+        if ps.position().total_steps > 1:  # and not in the driver's trial
+            torch.save(given[-1], tmp_path / f"noted-{time.time_ns()}")
+
+    def noting():
+        (model := names["build"]()).register_forward_pre_hook(note, with_kwargs=True)
+        return model
+
+    def noting_loss(output, label):
+        return note(label) or torch.nn.functional.mse_loss(output, label)
 
     def adagrad(model):
         return torch.optim.Adagrad(model.parameters(), 0.05, initial_accumulator_value=1e-4)
 
     job = {"loss": "mse", "optimizer": adagrad, "label": "rating", "batch_size": 1024}
-    job |= {"model": names["build"]}
-    frames, driver = [spark.createDataFrame(each) for each in days], os.getpid()
+    job |= {"model": names["build"], "features": {"user": "userId", "item": "title"}}
+    frames = [spark.createDataFrame(each) for each in days]
     for frame in frames:  # the batches are the same on any number of workers
-        noting = {"features": ["userId", "title"], "collate": collate, "mesh": ps.Mesh(workers=1)}
-        Trainer(**job, **noting).fit(frame)
+        Trainer(**job | {"model": noting, "loss": noting_loss}, mesh=ps.Mesh(workers=1)).fit(frame)
 
     def strike(model, inputs):
         if ps.position().step == 7 and claim(tmp_path / "struck"):
@@ -194,7 +196,6 @@ def test_daily_recommender(run_guide, tmp_path):
         (model := names["build"]()).register_forward_pre_hook(strike)
         return model
 
-    job |= {"features": {"user": "userId", "item": "title"}}
     Trainer(**job, mesh=ps.Mesh(workers=2), run_dir=tmp_path / "first").fit(frames[0])
     job |= {"model": fragile, "init_from": tmp_path / "first", "mesh": ps.Mesh(workers=3)}
     result = Trainer(**job).fit(frames[1])
@@ -205,10 +206,10 @@ def test_daily_recommender(run_guide, tmp_path):
     for name in ("users", "items"):
         getattr(plain, name).weight.data = getattr(first, name)(getattr(ours, name).ids)
     optimizer = adagrad(plain)
-    for path in sorted(tmp_path.glob("batch-*")):
-        user, item, rating = torch.load(path)
+    noted = list(map(torch.load, sorted(tmp_path.glob("noted-*"))))
+    for inputs, rating in zip(noted[::2], noted[1::2], strict=True):
         optimizer.zero_grad()
-        places = map(torch.searchsorted, (ours.users.ids, ours.items.ids), (user, item))
+        places = map(torch.searchsorted, (ours.users.ids, ours.items.ids), inputs.values())
         torch.nn.functional.mse_loss(plain(*places), rating).backward()
         optimizer.step()
     expected = dict(plain.named_parameters())

@@ -37,6 +37,7 @@ class WarmStart:
     tensors: Mapping[str, Tensor | Chain]  # by their names in `state_dict`
     extra: Mapping[str, Tensor | None] = field(default_factory=dict)  # packed, by `EXTRA` key
     checkpoint: Checkpoint | None = None  # which has optimizer state too
+    classes: int = 0  # that it knows by name. A new run may have more, numbered after those
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, digest: str) -> Self:
@@ -55,11 +56,7 @@ class WarmStart:
         model, tables = spec.model, {table.name: table for table in spec.layout.tables}
         own = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         names = model.state_dict().keys() - {ids_name(n) for n, t in tables.items() if t.grows}
-        embeddings = {
-            f"{path}.weight".lstrip(".")
-            for path, layer in model.named_modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-        }
+        growing = set(self._may_grow(model))
         fresh, taken = [], 0
         for name, tensor in own.items():
             shape = self._shape(plain_name(name))
@@ -67,7 +64,7 @@ class WarmStart:
                 shape = old.rows, old.width
             if name in tables:
                 fits = self._holds(tables[name])
-            elif fits := (values := self._values(name, tensor, name in embeddings)) is not None:
+            elif fits := (values := self._values(name, tensor, name in growing)) is not None:
                 tensor.data = torch.empty_like(tensor).copy_(values)  # the old may be the user's
             taken += fits and isinstance(tensor, nn.Parameter)
             if not fits and name in names:
@@ -140,8 +137,19 @@ class WarmStart:
                 counts = self.checkpoint.blocks(old.counters[source])
                 yield from (block._replace(table=layout.counters[index]) for block in counts)
 
+    def _may_grow(self, model: nn.Module) -> Iterator[str]:
+        """The tensors with a row for each id, or for each class."""
+        layers = dict(model.named_modules())
+        for path, layer in layers.items():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                yield f"{path}.weight".lstrip(".")
+        for path in [path for path, each in layers.items() if isinstance(each, nn.Linear)][-1:]:
+            for name in (f"{path}.{leaf}".lstrip(".") for leaf in ("weight", "bias")):
+                if (self._shape(plain_name(name)) or ())[:1] == (self.classes,):
+                    yield name
+
     def _values(self, name: str, own: Tensor, may_grow: bool) -> Tensor | None:
-        """For a tensor that is no table now. An embedding may have grown, or been a table."""
+        """For a tensor that is no table now. It may have been one."""
         name, tables = plain_name(name), self._tables()
         if name in tables and self.checkpoint and not tables[name].grows:
             blocks = self.checkpoint.blocks(list(tables).index(name))

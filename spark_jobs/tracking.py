@@ -1,5 +1,6 @@
 """Callbacks that log a run's records and curves to TensorBoard or to MLflow."""
 
+import dataclasses
 import importlib
 import os
 import re
@@ -11,16 +12,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ps import SettingsError, StorageError
+from ps.mesh import choices
+from ps.spec import TrainSpec
 from ps.state.locations import resolve
 from ps.state.progress import Record
 from spark_jobs.report.records import numbers
+from spark_jobs.scoring.builders import Builder
 
 if TYPE_CHECKING:
     from spark_jobs.result import Result
 
+_SETTINGS = (
+    "batch_size", "micro_batch_size", "epochs", "max_steps", "validate_every", "seed", "clip_norm",
+    "precision", "device",
+)  # fmt: skip
 _LONGEST = 6000  # characters of a parameter, in MLflow
 _MLFLOW_REFUSES = re.compile(r"[^\w\-. /]")  # in a metric's name
 _UNLOGGED = ("step", "worker_seconds")  # the x-axis; and what grows with the number of workers
+
+
+def describe_settings(
+    spec: TrainSpec, builder: Builder | None, more: Mapping[str, object]
+) -> dict[str, str]:
+    """A fit's settings as a tracker shows them."""
+    identity, mesh = spec.identity(), dataclasses.asdict(spec.mesh) | choices(spec.mesh)
+    settings = {
+        "model": builder.path if builder else type(spec.model).__name__,
+        **{f"model.{name}": each for name, each in (builder.arguments if builder else {}).items()},
+        **{name: identity.get(name) for name in ("optimizer", "scheduler", "loss")},
+        **{name: getattr(spec, name) for name in _SETTINGS},
+        **{f"mesh.{name}": value for name, value in mesh.items()},
+        **more,
+    }
+    return {name: str(value) for name, value in settings.items() if value is not None}
 
 
 class _Tracker:

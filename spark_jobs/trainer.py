@@ -23,7 +23,7 @@ from ps.data.slices import Span
 from ps.dry_run import dry_run
 from ps.errors import Interrupted
 from ps.fit import Fitted, fit, follow_run
-from ps.mesh import check_mesh, choices
+from ps.mesh import check_mesh
 from ps.model.copies import build_model, copy_but, lazy_names
 from ps.optim import lightning
 from ps.optim.factories import Configure
@@ -55,14 +55,11 @@ from spark_jobs.scoring.builders import Builder
 from spark_jobs.scoring.checkpoints import describe_for_checkpoints
 from spark_jobs.scoring.description import TrainedModel, Usage
 from spark_jobs.scoring.starts import carry_inputs, open_start
+from spark_jobs.tracking import describe_settings
 
 log = logging.getLogger("psmesh")
 
 _DRY_RUN_ROWS = 2000  # the fewest that are read, so as to meet most classes
-_LOGGED = (
-    "batch_size", "micro_batch_size", "epochs", "max_steps", "validate_every", "seed", "clip_norm",
-    "precision", "device",
-)  # fmt: skip
 
 
 class Trainer:
@@ -177,7 +174,7 @@ class Trainer:
                 follow_run(self._spec, run, self._resume)
             run.check(self._resume)  # these two refuse before the rows are read
             check_slots(rows.context, mesh)
-            spec, inputs = self._prepare(rows, sources, inputs, display, learns=not warm)
+            spec, inputs = self._prepare(rows, sources, inputs, display)
             run.identity = self._identity(spec, inputs)
             decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
             untrained, kept = self._untrained(spec, inputs), not run.temporary
@@ -218,7 +215,7 @@ class Trainer:
         sources = open_sources(df.limit(max(count, _DRY_RUN_ROWS)), validation, inputs, self._seed)
         display = Display(1, steps=True)  # with no bar, which would draw over a debugger
         with _raising_signals(), closing(DealtRows(df.sparkSession, self._mesh)) as rows:
-            spec, inputs = self._prepare(rows, sources, inputs, display, learns=not warm)
+            spec, inputs = self._prepare(rows, sources, inputs, display)
             summary, blocks = rows.summary, rows.collect()
         # Validation rows may be of a class that the first training rows lack.
         partial_classes = "label" in inputs and inputs["label"].classes is not None
@@ -231,12 +228,11 @@ class Trainer:
         return Result(trained)
 
     def _prepare(
-        self, rows: DealtRows, sources: list[Source], inputs: Inputs, display: Display, learns: bool
+        self, rows: DealtRows, sources: list[Source], inputs: Inputs, display: Display
     ) -> tuple[TrainSpec, Inputs]:
-        """Deals the rows, and completes the spec and the inputs from them. A fit that starts from
-        another's weights `learns` no encoding."""
-        if learns and self._encode:
-            inputs = with_encodings(inputs, sources[0].training_rows())
+        """Deals the rows, and completes the spec and the inputs from them."""
+        if self._encode:
+            inputs = with_encodings(inputs, sources[0].training_rows(), self._init_from is not None)
         rows.load(sources, display.loading)
         found = self._complete(inputs, rows.summary)
         if _objects(found) != _objects(inputs):
@@ -247,18 +243,8 @@ class Trainer:
         return make_feed(inputs, self._collate, self._lightning)
 
     def _settings(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:
-        """For trackers."""
-        identity = spec.identity()
-        settings: dict[str, object] = {
-            key: identity[key] for key in ("optimizer", "scheduler", "loss")
-        }
-        settings["model"] = self._builder.path if self._builder else type(spec.model).__name__
-        settings |= {f"model.{k}": v for k, v in getattr(self._builder, "arguments", {}).items()}
-        settings |= inputs | {name: getattr(spec, name) for name in _LOGGED}
-        settings |= {"encode": self._encode, "init_from": self._init_from, "run_dir": self._run_dir}
-        mesh = dataclasses.asdict(spec.mesh) | choices(spec.mesh)
-        settings |= {f"mesh.{name}": value for name, value in mesh.items()}
-        return {name: str(value) for name, value in settings.items() if value is not None}
+        own = {"encode": self._encode, "init_from": self._init_from, "run_dir": self._run_dir}
+        return describe_settings(spec, self._builder, inputs | own)
 
     def _tell_callbacks(self, method: str, news: object) -> None:
         for callback in self._callbacks:
@@ -289,6 +275,8 @@ class Trainer:
         warm, earlier = open_start(self._init_from, self._run_dir)
         if self._encode and not earlier:
             raise SettingsError("the model of init_from was trained without encode")
+        if (label := earlier.get("label")) and label.source == "string":
+            warm.classes = len(label.classes or ())
         return carry_inputs(earlier, inputs), warm
 
     def _identity(self, spec: TrainSpec, inputs: Inputs) -> dict[str, str]:

@@ -73,11 +73,21 @@ class Category(Struct, frozen=True, tag=True):
 
     def encode(self, array: pa.Array) -> NDArray[Any]:
         known, others = pa.array([*self.values, *GAPS], array.type), len(self.values)
-        found = pc.index_in(pc.utf8_trim(array, " ").fill_null(""), known).fill_null(-1).to_numpy()
+        texts = pc.utf8_trim(array, " ").fill_null("")
+        if (found := pc.index_in(texts, known)).null_count:
+            found = pc.coalesce(found, pc.index_in(_loosely(texts), _loosely(known[:others])))
+        found = found.fill_null(-1).to_numpy()
         places = np.where(found < 0, others, np.where(found < others, found, self.width - 1))
         encoded = np.zeros((len(array), self.width), np.float32)
         encoded[np.arange(len(array)), places] = 1
         return encoded
+
+
+def _loosely(texts: pa.Array) -> pa.Array:
+    """A reader may have given a column another type, which is spelt otherwise: 1, 1.0 or True."""
+    for pattern, plain in ((r"^(-?\d+)\.0$", r"\1"), ("(?i)^true$", "1"), ("(?i)^false$", "0")):
+        texts = pc.replace_substring_regex(texts, pattern, plain)
+    return texts
 
 
 Encoder = Number | Date | Category

@@ -12,6 +12,7 @@ from spark_jobs.columns.encoding import GAPS, Category, Date, Encoder
 from spark_jobs.columns.inputs import Input, Inputs
 from spark_jobs.columns.names import alias, find_names
 
+_OFFSET = r":\d\d(\.\d+)?(Z|[-+]\d\d:?\d\d)$"
 _ENCODED = {"text": pa.large_string(), "bytes": pa.large_binary()}
 
 
@@ -74,6 +75,8 @@ def _to_encode(array: pa.Array, encoder: Encoder) -> pa.Array:
         return array.cast(pa.float64(), safe=False)
     if not pa.types.is_temporal(array.type) and not _is_text(array.type):
         raise TypeError(f"it has type {array.type}, and held dates")
+    if _is_text(array.type) and pc.all(pc.match_substring_regex(array, _OFFSET)).as_py():
+        array = array.cast(pa.timestamp("ns", "UTC"))
     if getattr(array.type, "tz", None):
         array = pc.local_timestamp(array.cast(pa.timestamp(array.type.unit, encoder.zone)))
     micros = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
@@ -85,7 +88,11 @@ def _cast(array: pa.Array, wanted: Input) -> pa.Array:
         return array
     if wanted.ragged in _ENCODED:
         return array.cast(_ENCODED[wanted.ragged])
+    if pa.types.is_struct(array.type) and array.type.names == ["type", "size", "indices", "values"]:
+        return array  # Vectors, as Spark gives them to Arrow
     *lists, leaf = _nesting(array.type)
+    if wanted.dtype == "int64" and pa.types.is_floating(array.type):
+        _check_exact(array)
     if wanted.hashed and (_is_text(leaf) or not wanted.joined) and not pa.types.is_null(leaf):
         if not _is_text(leaf):
             raise TypeError(f"it has type {array.type}, and held strings")
@@ -97,6 +104,12 @@ def _cast(array: pa.Array, wanted: Input) -> pa.Array:
     for _ in lists:
         kind = pa.list_(kind)
     return array.cast(kind, safe=wanted.dtype == "int64")
+
+
+def _check_exact(array: pa.Array) -> None:
+    """One gap makes floats of a pandas column of whole numbers."""
+    if (pc.max(pc.abs(array)).as_py() or 0) >= 2 ** (53 if array.type == pa.float64() else 24):
+        raise TypeError("its floats are too large to be exact: give it the type Int64")
 
 
 def _nesting(kind: pa.DataType) -> Sequence[pa.DataType]:

@@ -27,6 +27,12 @@ def with_classes(inputs: Inputs, summary: Summary) -> Inputs:
             f"column {str(label)!r} holds over {MOST_CLASSES:,} strings: are they classes?"
         )
     new = sorted(summary.labels - set(label.classes))
+    if new and label.classes:
+        log.warning(
+            "column %r has classes that init_from lacks, such as %a. They are numbered from %d on, "
+            "so the model needs %d outputs",
+            *(str(label), new[0][:60], len(label.classes), len(label.classes) + len(new)),
+        )
     return inputs | {"label": replace(label, classes=(*label.classes, *new))}
 
 

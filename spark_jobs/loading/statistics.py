@@ -16,8 +16,11 @@ from spark_jobs.failures import plain_spark_errors
 log = logging.getLogger("psmesh")
 
 
-def with_encodings(inputs: Inputs, rows: DataFrame) -> Inputs:
-    """`rows` has the selected columns. It takes a pass for the numbers, and one for the texts."""
+def with_encodings(inputs: Inputs, rows: DataFrame, keeps: bool) -> Inputs:
+    """`rows` has the selected columns. It takes a pass for the numbers, and one for the texts.
+
+    A fit that `keeps` another's encoding only says which categories that lacks.
+    """
     blank = {
         alias(key, index): encoder
         for key, each in inputs.items()
@@ -27,6 +30,9 @@ def with_encodings(inputs: Inputs, rows: DataFrame) -> Inputs:
         return inputs
     with plain_spark_errors():
         learnt = _learn(blank, rows)
+    if keeps:
+        _tell_new_categories(inputs, learnt)
+        return inputs
     found = dict(inputs)
     for key, each in inputs.items():
         if encoders := tuple(learnt[alias(key, i)] for i in range(len(each.encoding))):
@@ -39,6 +45,20 @@ def with_encodings(inputs: Inputs, rows: DataFrame) -> Inputs:
                     ", ".join(map(repr, idle)),
                 )
     return found
+
+
+def _tell_new_categories(inputs: Inputs, learnt: dict[str, Encoder]) -> None:
+    for key, each in inputs.items():
+        for index, old in enumerate(each.encoding):
+            now = learnt[alias(key, index)]
+            if not isinstance(old, Category) or not isinstance(now, Category):
+                continue
+            if new := sorted(set(now.values) - set(old.values)):
+                log.warning(
+                    "column %r has common values that the encoding of init_from lacks, and that so "
+                    "count as rare: %d, such as %a. Only a run without init_from learns them",
+                    *(each.columns[index], len(new), new[0][:60]),
+                )
 
 
 def _learn(blank: dict[str, Encoder], rows: DataFrame) -> dict[str, Encoder]:

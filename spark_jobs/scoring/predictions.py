@@ -64,6 +64,8 @@ def custom_outputs(output: Any, rows: int, within: bool = False) -> ModelOutput:
     """Checks what `using` has returned."""
     if isinstance(output, Mapping) and output and not within:
         return {str(name): custom_outputs(each, rows, True) for name, each in output.items()}
+    if isinstance(output, np.ndarray):
+        output = output.tolist() if output.dtype.kind in "OU" else torch.tensor(output)
     if _has_rows(output, rows):
         return output.cpu()  # type: ignore[no-any-return]
     is_listed = isinstance(output, list | tuple)

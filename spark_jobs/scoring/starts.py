@@ -80,6 +80,8 @@ def carry_inputs(earlier: Inputs, inputs: Inputs) -> Inputs:
         if (old.encoding or new.encoding) and (not old.encoding or names[0] != names[1]):
             how = f"encodes {old}" if old.encoding else "was trained without encode"
             raise SettingsError(f"the model of init_from {how}: give the same features and encode")
+        if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+            raise SettingsError(f"the model of init_from takes {old} in that order: keep it")
         if old.encoding and not new.encoding:
             raise SettingsError("the model of init_from was trained with encode=True: set it too")
         if old.hashed != new.hashed and new.ragged != "text":

@@ -39,8 +39,8 @@ def frame_of(spark, rows):
 def fit(rows, validation=None, **settings):
     job = {"loss": "cross_entropy", "features": FEATURES, "label": "kind", "encode": True}
     job |= {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.1), "batch_size": 50}
-    model = nn.Sequential(nn.LazyLinear(2))
-    return Trainer(model=model, mesh=Mesh(workers=2), **job | settings).fit(rows, validation)
+    job |= {"model": nn.Sequential(nn.LazyLinear(2)), "mesh": Mesh(workers=2)}
+    return Trainer(**job | settings).fit(rows, validation)
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +79,28 @@ def test_what_the_model_gets(trained):
     assert given[1, :2] == pytest.approx([(rows.age[1] - age["mean"]) / age["scale"], 0])
     assert given[:, 2:6].argmax(1).tolist() == [0, 2, 3, 3]
     assert given[0, -2:] == pytest.approx([1, 0], abs=1e-6)  # a quarter of the day
+
+
+def test_a_column_may_come_in_another_type(trained):
+    rows = pd.DataFrame(people(4), columns=[each.split()[0] for each in SCHEMA.split(", ")])
+    result, texts = load(trained), rows.seen.dt.strftime("%Y-%m-%dT%H:%M:%SZ")
+    expected = np.stack(result.predict(rows).probability)
+    for paid in (
+        rows.paid.astype(float),
+        rows.paid.astype(str),
+        rows.paid.astype(float).astype(str),
+    ):
+        other = rows.assign(paid=paid, seen=texts, day=rows.day.astype(str))
+        assert np.array_equal(np.stack(result.predict(other).probability), expected)
+
+
+def test_a_new_class_and_a_new_category_keep_what_was_learnt(spark, trained, caplog):
+    rows = [(*row[:2], "Pune", *row[3:6], "east") for row in people(20)]
+    still = {"optimizer": lambda m: torch.optim.SGD(m.parameters(), 0), "init_from": trained}
+    second = fit(frame_of(spark, rows), model=nn.Sequential(nn.LazyLinear(3)), **still)
+    assert torch.equal(second.model[0].weight[:2], load(trained).model[0].weight)
+    assert "such as 'east'. They are numbered from 2 on" in caplog.text
+    assert "count as rare: 1, such as 'Pune'" in caplog.text
 
 
 def test_every_way_of_scoring_agrees(spark, trained, tmp_path):
@@ -127,6 +149,10 @@ def test_the_next_day_keeps_the_encoding_and_the_classes(spark, trained, tmp_pat
     assert second.evaluate(frame)["loss"] == pytest.approx(load(trained).evaluate(frame)["loss"])
     with pytest.raises(SettingsError, match="give the same features"):
         fit(frame, init_from=trained, features=FEATURES[::-1])
+    plain = {"encode": False, "features": ["id", "paid"]}
+    fit(frame, run_dir=tmp_path / "plain", **plain)
+    with pytest.raises(SettingsError, match="takes id, paid in that order"):
+        fit(frame, init_from=tmp_path / "plain", **plain | {"features": ["paid", "id"]})
     with pytest.raises(SettingsError, match="needs a run_dir of its own"):
         fit(frame, init_from=trained, run_dir=trained)
     with pytest.raises(DataError, match=r"'town' has type string.*set encode=True"):
@@ -153,6 +179,8 @@ def test_strings_are_ids_for_a_table_with_no_fixed_size(spark, tmp_path):
     expected = (result.model.words(ps.ids([["ü"]])) / 2).softmax(1)[0].tolist()
     for each in (result, load(tmp_path), load(next((tmp_path / "checkpoints").iterdir()), Reader)):
         assert each.predict(new.toPandas()).probability[0] == pytest.approx(expected)
+    with pytest.raises(DataError, match=r"'name' .* held strings"):
+        result.predict(new.toPandas().assign(name=7))
     assert result.predict(new).first().probability == pytest.approx(expected)
 
 

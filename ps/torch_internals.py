@@ -90,7 +90,8 @@ def sparing_the_compiler() -> Iterator[None]:
 def skip_capture_check(optimizer: Optimizer) -> None:
     """Stops one optimizer from asking if a CUDA graph is being captured, which would start CUDA
     on any host that has a GPU, also for parameters on the CPU."""
-    vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+    for device in ("accelerator", "cuda"):  # its name depends on the release
+        vars(optimizer)[f"_{device}_graph_capture_health_check"] = lambda: None
 
 
 def is_compiler_loaded() -> bool:

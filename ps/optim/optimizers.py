@@ -23,7 +23,7 @@ _ELEMENT_WISE = {
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
     optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop,
 }  # fmt: skip
-_PER_TENSOR = {optim.Adafactor, optim.Muon}
+_PER_TENSOR = {getattr(optim, name) for name in ("Adafactor", "Muon") if hasattr(optim, name)}
 _KNOWN = _ELEMENT_WISE | _PER_TENSOR | {optim.SparseAdam}
 _STEPS_ON_HOST = _KNOWN - {optim.ASGD}
 _FUSED = {optim.Adam, optim.AdamW}  # fused SGD fails on parameters that are only sometimes used

@@ -95,6 +95,7 @@ def test_each_element_wise_optimizer_runs_on_slices(name):
     check(mlp(), classes(), optimizer=lambda m: getattr(optim, name)(m.parameters(), **extra))
 
 
+@pytest.mark.skipif(not hasattr(optim, "Muon"), reason="needs torch 2.9")
 def test_a_list_of_optimizers():
     def optimizers(model):
         matrices = [p for p in model.parameters() if p.dim() == 2]

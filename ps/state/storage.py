@@ -18,7 +18,7 @@ from ps.tensors.mapped import LARGE_BYTES, PIECE_BYTES, gather, in_pieces, map_f
 
 T = TypeVar("T")
 
-_OBJECT_STORES = ("s3", "gcs")  # an object appears whole, and there is no rename
+_OBJECT_STORES = ("s3", "gcs", "abfs")  # an object appears whole, and there may be no rename
 
 
 @dataclass(frozen=True)
@@ -138,10 +138,14 @@ class Folder:
         def rename(call: StorageCall) -> bool:
             self.system.create_dir(to.path)
             found = self.system.get_file_info(source.path)
-            if not found.is_file and self.system.type_name in _OBJECT_STORES:
-                return False
             call.expect(found.size or 0)
-            self.system.move(source.path, target.path)
+            if self.system.type_name not in _OBJECT_STORES:
+                self.system.move(source.path, target.path)
+            elif found.is_file:
+                self.system.copy_file(source.path, target.path)
+                self.system.delete_file(source.path)
+            else:
+                return False
             return True
 
         if not source._call("move", rename, repeatable=False):

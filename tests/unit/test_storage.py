@@ -67,6 +67,23 @@ def test_a_path_means_what_it_means_to_spark(hadoop, given, meant):
     assert resolve(given) == meant
 
 
+def test_azure_without_a_hierarchical_namespace_renames_nothing(tmp_path):
+    class Blobs:
+        type_name = "abfs"
+
+        def __getattr__(self, name):
+            return getattr(Folder.at(tmp_path).system, name)
+
+        def move(self, *_):
+            raise OSError("only with a hierarchical namespace")
+
+    (tmp_path / "model").mkdir()
+    folder = Folder(Blobs(), str(tmp_path), "abfs://run")
+    (folder / "model").write("weights", b"1")
+    folder.move("model", folder / "earlier")
+    assert (folder.names(), (folder / "earlier/model").read("weights")) == (["earlier"], b"1")
+
+
 def test_an_escaped_file_uri_finds_its_folder(tmp_path):
     (tmp_path / "my runs").mkdir()
     assert resolve((tmp_path / "my runs/a").as_uri()) == str(tmp_path / "my runs/a")

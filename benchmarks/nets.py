@@ -1,6 +1,7 @@
 """The models of the benchmarks. All but the language model take Fashion-MNIST's rows."""
 
 from functools import partial
+from itertools import pairwise, starmap
 
 import torch
 from torch import nn
@@ -28,11 +29,27 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(patches) + self.place).mean(1))
 
 
-def resnet18() -> nn.Module:
-    import timm
+def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
 
-    resnet = timm.create_model("resnet18", in_chans=1, num_classes=10)
-    return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), resnet)
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        first, second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3)
+        self.long = nn.Sequential(first, nn.ReLU(), second)
+        self.short = convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.long(x) + self.short(x)).relu()
+
+
+def resnet18() -> nn.Module:
+    stem = nn.Unflatten(1, (1, 28, 28)), convolution(1, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    stages = starmap(Residual, pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512]))
+    return nn.Sequential(*stem, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
 
 
 class LanguageModel(nn.Module):

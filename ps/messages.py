@@ -103,6 +103,8 @@ class Hello(Message, frozen=True):
     host: str
     executor: str
     versions: dict[str, str] = {}
+    address: str = ""  # its own, on this link
+    seen_as: str = ""  # filled in on arrival, if the link seems to come from another address
 
 
 class Welcome(Message, frozen=True):

@@ -44,9 +44,23 @@ def file_reader(session: Any) -> Callable[[str, int], bytes]:
     return read
 
 
-def text_decoder(session: Any) -> Any:
-    """Returns `decode(data, encoding)`, which knows Java's names for encodings."""
-    return session._jvm.org.apache.commons.io.IOUtils.toString
+def call_table_function(session: Any, function: type, argument: bytes) -> Any:
+    """Over Connect. The public way takes the thread's active session, which may be another."""
+    from pyspark.sql.connect.dataframe import DataFrame
+    from pyspark.sql.connect.functions import lit
+    from pyspark.sql.connect.udtf import UserDefinedTableFunction
+
+    wrapped = UserDefinedTableFunction(function, None)
+    return DataFrame(
+        wrapped._build_common_inline_user_defined_table_function(lit(argument)), session
+    )
+
+
+def remove_saved_stage(path: str) -> None:
+    """Over Connect, where a stage's own writer has no way to."""
+    from pyspark.ml.connect.readwrite import RemoteMLWriter
+
+    RemoteMLWriter.handleOverwrite(path, True)
 
 
 def temp_dir(context: Any) -> str:

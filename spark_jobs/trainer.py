@@ -40,7 +40,7 @@ from spark_jobs.columns import select
 from spark_jobs.columns.inputs import Inputs, make_feed, name_label
 from spark_jobs.display import Display, open_display
 from spark_jobs.launch.launcher import SparkLauncher
-from spark_jobs.launch.slots import check_slots, choose_workers
+from spark_jobs.launch.slots import check_cluster, choose_workers
 from spark_jobs.launch.task import read_rows
 from spark_jobs.loading import findings
 from spark_jobs.loading.blocks import SLICES
@@ -173,7 +173,7 @@ class Trainer:
             if early:
                 follow_run(self._spec, run, self._resume)
             run.check(self._resume)  # these two refuse before the rows are read
-            check_slots(rows.context, mesh)
+            check_cluster(rows.cluster, mesh)
             spec, inputs = self._prepare(rows, sources, inputs, display)
             run.identity = self._identity(spec, inputs)
             decoder = findings.make_decoder(inputs, rows.summary, self._skip_invalid)
@@ -186,6 +186,7 @@ class Trainer:
                 display,
                 validates=validation is not None,
                 resume=self._resume,
+                pace=rows.cluster.pace,
                 began=began,
                 callbacks=self._callbacks,
                 description=describe_for_checkpoints(untrained, spec.has_eval_weights),
@@ -315,7 +316,7 @@ class Trainer:
             log.warning("%s", notice)
         objective = spec.objective.meant(found.meaning)
         if found.if_split or len(found.meaning.counts) > 1:
-            workers = choose_workers(rows.context, spec.mesh, spec.batch_size, None)
+            workers = choose_workers(rows.cluster, spec.mesh, spec.batch_size, None)
             objective.is_split = (
                 max(workers, spec.mesh.max_workers or 0) > 1 or spec.forward_rows < spec.batch_size
             )

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ps import messages as m
 from ps.coordinator.world import Event, Lost, Member, Received
 from ps.messages import Payload
@@ -22,6 +24,7 @@ class ControlServer:
         self._store = store
         self._links: dict[Member, Link] = {}
         self._members: dict[Link, Member] = {}
+        self._addresses: dict[Member, str] = {}
         self._outward_host: str | None = None
 
     def send(self, member: Member, message: m.Message, payload: Payload = b"") -> None:
@@ -33,13 +36,12 @@ class ControlServer:
             link.close()
 
     def listen_host(self, member: Member) -> str:
-        """The address for a node to listen on: that of its link to us, which is known to route.
+        """The address for a node to listen on: its own on its link to us, as that routes.
 
         A node on the driver's host may come over loopback, if the host's name resolves there.
         Remote peers can reach it as they reach the driver.
         """
-        link = self._links.get(member)
-        host = link.remote_host if link else ""
+        host = self._addresses.get(member, "")
         return self._outward_host if self._outward_host and is_loopback(host) else host
 
     def received(self, link: Link, message: m.Message, payload: Payload) -> None:
@@ -47,7 +49,9 @@ class ControlServer:
             member = Member(message.rank, message.incarnation)
             # A speculative twin is left waiting. Were it to finish, Spark would end the original.
             if self._links.setdefault(member, link) is link:
-                self._members[link] = member
+                self._members[link], self._addresses[member] = member, message.address
+            if link.remote_host != message.address and not is_loopback(link.remote_host):
+                message = replace(message, seen_as=link.remote_host)
             if not is_loopback(link.local_host):
                 self._outward_host = link.local_host
         if isinstance(message, m.SnapshotPart | m.Excerpt):
@@ -57,5 +61,5 @@ class ControlServer:
 
     def closed(self, link: Link, reason: str) -> None:
         if member := self._members.pop(link, None):
-            del self._links[member]
+            del self._links[member], self._addresses[member]
             self._post(Lost(member, reason, died=not reason.startswith("silent")))

@@ -32,7 +32,6 @@ from ps.messages import Payload
 from ps.model import notices
 from ps.model.code import find_edit
 from ps.model.untrained import merge_untrained
-from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
@@ -105,7 +104,7 @@ class Driver:
     def drive(self) -> None:
         mesh, launcher, post = self._schedule.mesh, self._launcher, self._events.put
         credentials = Credentials(tls=mesh.tls)
-        bind, public = [address_on(mesh.network)] * 2 if mesh.network else launcher.hosts()
+        bind, public = launcher.hosts(mesh.network)
         with ExitStack() as stack:
             self._courier = stack.enter_context(closing(Courier(self._spec, self.send)))
             stack.enter_context(diverted_signals(self._signalled, self._hurry))

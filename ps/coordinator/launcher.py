@@ -16,7 +16,7 @@ _GRACE_SECONDS = 10.0  # a thread that hangs in the user's optimizer cannot be e
 class Launcher(Protocol):
     """Runs `run_node` somewhere for each rank. No method but `close` may block for long."""
 
-    def hosts(self) -> tuple[str, str]:
+    def hosts(self, network: str | None) -> tuple[str, str]:
         """The address for the coordinator to bind, and the one by which nodes reach it."""
 
     def choose_workers(self, preferred: int | None) -> int:

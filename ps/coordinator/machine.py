@@ -20,7 +20,7 @@ from ps.coordinator.epochs import Announcements, Epochs
 from ps.coordinator.failures import Failures
 from ps.coordinator.ledger import Ledger, Save
 from ps.coordinator.resizing import Resize, Resizer
-from ps.coordinator.roster import Roster, check_rows
+from ps.coordinator.roster import Roster, check_rows, explain_nat
 from ps.coordinator.rounds import Rounds, Script
 from ps.coordinator.world import (
     Event,
@@ -108,10 +108,12 @@ class Coordinator:
             case m.Held(_, snapshot, owner) if self._ledger:
                 self._ledger.held(snapshot, owner, rank, event.at)
             case m.LinkDown(_, peer, reason):
-                other = "the driver" if peer == m.COORDINATOR else self._roster.places[peer]
+                one = self._roster.places[rank]
+                other = None if peer == m.COORDINATOR else self._roster.places[peer]
                 self._note_trouble()
                 self._suspect_link = (
-                    f"the link between {self._roster.places[rank]} and {other} broke: {reason}"
+                    f"the link between {one} and {other or 'the driver'} broke: {reason}"
+                    + (explain_nat(other.hello, one.hello) if other else "")
                 )
                 self._next_generation()
 

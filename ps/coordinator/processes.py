@@ -14,6 +14,7 @@ from ps.coordinator.launcher import Report
 from ps.coordinator.world import Capacity, Lost, Member
 from ps.data.slices import Span, widen
 from ps.data.spool import Assignment, Chunk
+from ps.net.addresses import address_on
 from ps.node.process import kill_with_children, run_node
 from ps.node.ticket import Seat, Ticket
 from ps.torch_internals import COMPILER
@@ -43,8 +44,9 @@ class ProcessLauncher:
         self._watchers: list[threading.Thread] = []
         self.processes: dict[int, BaseProcess] = {}
 
-    def hosts(self) -> tuple[str, str]:
-        return "127.0.0.1", "127.0.0.1"
+    def hosts(self, network: str | None) -> tuple[str, str]:
+        host = address_on(network) if network else "127.0.0.1"
+        return host, host
 
     def choose_workers(self, preferred: int | None) -> int:
         return self._workers

@@ -126,6 +126,18 @@ class Roster:
         return [(place.hello.host, place.hello.executor) for place in self.places if place.hello]
 
 
+def explain_nat(*hellos: Hello | None) -> str:
+    """A sentence to add when these nodes cannot connect. Empty if none is behind NAT."""
+    for hello in hellos:
+        if hello and hello.seen_as:
+            return (
+                f". {hello.host} is behind NAT or in a bridged container: it has the address "
+                f"{hello.address}, but the driver sees {hello.seen_as}. Give executors addresses "
+                "that reach each other, as the host's network does, or name such a network"
+            )
+    return ""
+
+
 def check_rows(row_counts: list[RowCounts], validates: bool) -> None:
     skipped = sum(counts.skipped for counts in row_counts)
     after = f" once {skipped} invalid rows are skipped" if skipped else ""

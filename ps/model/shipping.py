@@ -79,5 +79,6 @@ def unpickle_code(pickled: bytes | memoryview, path: Sequence[str]) -> Any:
     except ModuleNotFoundError as error:
         raise SettingsError(
             f"the module {error.name!r} is missing on this executor. Install it there, or ship "
-            "it with `spark-submit --py-files` or `SparkContext.addPyFile`, as a .py or a .zip"
+            "it as a .py or a .zip, with --py-files, `SparkContext.addPyFile` or, over Spark "
+            "Connect, `spark.addArtifact(path, pyfile=True)`"
         ) from None

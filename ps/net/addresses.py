@@ -1,11 +1,12 @@
 """This host's addresses."""
 
+import errno
 import ipaddress
 import socket
 
 import psutil
 
-from ps.errors import SettingsError
+from ps.errors import ClusterError, SettingsError
 
 
 def address_on(network: str) -> str:
@@ -34,3 +35,19 @@ def address_on(network: str) -> str:
 
 def is_loopback(address: str) -> bool:
     return bool(address) and ipaddress.ip_address(address).is_loopback
+
+
+def bind(host: str, ports: range | None) -> socket.socket:
+    """Listens on the first of `ports` that is free or, given none, on any port."""
+    for port in ports or [0]:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if not ports or error.errno != errno.EADDRINUSE:
+                raise ClusterError(f"cannot listen on {host}: {error}") from None
+    assert ports
+    raise SettingsError(
+        f"all of ports {ports[0]}-{ports[-1]} are taken on {host}: the driver and each node on a "
+        "host need one"
+    )

@@ -5,7 +5,6 @@ each step. The background thread takes over when nobody has done so for a moment
 """
 
 import contextlib
-import errno
 import selectors
 import socket
 import threading
@@ -16,9 +15,9 @@ from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Self
 
-from ps.errors import ClusterError, SettingsError
+from ps.errors import ClusterError
 from ps.messages import Address
-from ps.net.addresses import is_loopback
+from ps.net.addresses import bind, is_loopback
 from ps.net.frames import Pool
 from ps.net.link import Handler, Link
 from ps.net.trust import Credentials
@@ -109,8 +108,7 @@ class Network:
                 self._needed.set()
 
     def listen(self, host: str, handler: Handler, ports: range | None = None) -> Address:
-        """Listens on the first of `ports` that is free or, given none, on any port."""
-        listener = _bind(host, ports)
+        listener = bind(host, ports)
         listener.setblocking(False)
 
         def watch() -> None:
@@ -244,18 +242,3 @@ class Network:
             for link in list(self._links):
                 if link.spoke < quiet_since:
                     link.ping()
-
-
-def _bind(host: str, ports: range | None) -> socket.socket:
-    for port in ports or [0]:
-        try:
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-        except OSError as error:
-            if not ports or error.errno != errno.EADDRINUSE:
-                raise ClusterError(f"cannot listen on {host}: {error}") from None
-    assert ports
-    raise SettingsError(
-        f"all of ports {ports[0]}-{ports[-1]} are taken on {host}: the driver and each node on a "
-        "host need one"
-    )

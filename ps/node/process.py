@@ -21,7 +21,6 @@ from ps.node.device import choose_device, explain_shortage, keep_freed_memory
 from ps.node.host import Host
 from ps.node.machine import Superseded
 from ps.node.ticket import Seat, Ticket
-from ps.node.versions import versions
 from ps.spec import TrainSpec
 from ps.tensors.mapped import map_file
 from ps.worker.worker import Worker
@@ -66,12 +65,13 @@ class _Process:
         self._partition: Partition | None = None
         self._worker: Worker | None = None
         self._host: Host | None = None
+        self._beaten = 0.0
 
     def run(self) -> None:
         ticket, seat = self._ticket, self._seat
         with self._network as network, suppress(Superseded):
             self._control = control = network.dial(ticket.coordinator, self)
-            control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, versions()))
+            control.send(seat.hello(control.local_host))
             try:
                 self._work(control, self._read_spec(control))
             except Exception as error:
@@ -142,7 +142,9 @@ class _Process:
     def _beat(self) -> None:
         if not (host := self._host):
             return
-        host.beat()
+        if (now := time.monotonic()) - self._beaten >= self._ticket.beat_seconds:
+            self._beaten = now
+            host.beat()
         if hang := host.monitor.find_hang():
             host.report(m.Unfit(hang))
             if self._owns_process:  # nothing else can end a thread that hangs

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ps.messages import Address
+from ps.messages import Address, Hello
 from ps.net.trust import Credentials
+from ps.node.versions import versions
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Ticket:
     coordinator: Address
     credentials: Credentials
     heartbeat_timeout: float
+    beat_seconds: float = 0.0  # the least time between a node's reports of its step
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,6 @@ class Seat:
     executor: str
     gpu: str | None = None  # the address that the cluster manager gave it
     scratch: str | None = None  # a directory on local disk
+
+    def hello(self, address: str) -> Hello:
+        return Hello(self.rank, self.incarnation, self.host, self.executor, versions(), address)

@@ -15,6 +15,8 @@ from spark_jobs.columns.encoding import Category, Date, Encoder, Number
 from spark_jobs.columns.inputs import Input, Inputs
 from spark_jobs.columns.names import alias, find_names
 from spark_jobs.columns.objects import hashable
+from spark_jobs.failures import plain_spark_errors
+from spark_jobs.launch.cluster import check_connect_client, is_connect
 
 Names = str | Sequence[str]
 
@@ -59,14 +61,15 @@ def _listed(names: Names) -> tuple[str, ...]:
 
 
 def check_frame(what: str, frame: object, may_stream: bool = False) -> None:
-    if type(frame).__module__.startswith("pyspark.sql.connect"):
-        raise SettingsError("Spark Connect is not supported: run in a classic Spark session")
     if not isinstance(frame, DataFrame):
+        if is_connect(frame):
+            check_connect_client()
         package = type(frame).__module__.partition(".")[0].replace("builtins", "")
         kind = f"{package} {type(frame).__name__}".strip()
         raise SettingsError(f"{what} must be a Spark DataFrame, not a {kind}")
-    if frame.isStreaming and not may_stream:
-        raise SettingsError(f"{what} is a stream, but must be a DataFrame that ends")
+    with plain_spark_errors():  # a Connect client first hears of a faulty plan here
+        if frame.isStreaming and not may_stream:
+            raise SettingsError(f"{what} is a stream, but must be a DataFrame that ends")
 
 
 def describe_inputs(

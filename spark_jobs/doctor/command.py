@@ -7,7 +7,9 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from ps import ClusterError, Mesh, SettingsError
+from ps.coordinator.roster import explain_nat
 from ps.node.versions import mismatch, versions
+from spark_jobs.clusters import cluster_of
 from spark_jobs.doctor.survey import Slot, Survey
 from spark_jobs.job.file import parse_job
 from spark_jobs.job.session import spark_session
@@ -32,9 +34,9 @@ def run_doctor(overrides: Sequence[str], options: Sequence[str]) -> None:
 
 def examine(spark: SparkSession, mesh: Mesh) -> list[str]:
     """Prints what it finds, and returns what is wrong."""
-    master = spark.sparkContext.master
+    master = (cluster := cluster_of(spark)).master
     print(f"driver of {master}: Spark {spark.version}, {_list(versions())}", flush=True)
-    survey = Survey(spark, mesh)
+    survey = Survey(cluster, mesh)
     with survey.open():
         slots = survey.fill_slots()
         executors = _by_executor(slots)
@@ -94,6 +96,7 @@ def _check_links(survey: Survey, executors: Mapping[str, Slot]) -> Iterator[str]
                 yield (
                     f"{name} cannot reach {peer} at {host} port {port} ({failure}): let executors "
                     "connect to each other, or give the mesh a network and ports that are open"
+                    + explain_nat(executors[peer].hello)
                 )
 
 

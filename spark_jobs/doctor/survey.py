@@ -7,15 +7,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from pyspark.sql import SparkSession
-
 from ps import ClusterError, Mesh
 from ps import messages as m
 from ps.coordinator.control import ControlServer
 from ps.coordinator.world import Event, Lost, Member, Received, Tick
 from ps.errors import revive
 from ps.mesh import ports
-from ps.net.addresses import address_on
 from ps.net.network import Network
 from ps.net.trust import Credentials
 from ps.node.ticket import Ticket
@@ -23,10 +20,9 @@ from spark_jobs import failures
 from spark_jobs.doctor import notes
 from spark_jobs.doctor.task import doctor_task
 from spark_jobs.launch import slots
-from spark_jobs.launch.hosts import driver_hosts
+from spark_jobs.launch.cluster import Cluster
 from spark_jobs.launch.jobs import SparkJob, end_all
 from spark_jobs.launch.python import map_batches
-from spark_jobs.spark_internals import registered_slots
 
 
 @dataclass(frozen=True)
@@ -39,9 +35,9 @@ class Slot:
 class Survey:
     """Reaches every executor by filling all slots with tasks, as Spark cannot aim a task."""
 
-    def __init__(self, spark: SparkSession, mesh: Mesh) -> None:
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
         self.launched = 0
-        self._spark = spark
+        self._cluster = cluster
         self._mesh = mesh
         self._events: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
         self._control = ControlServer(self._events.put, store=lambda *_: None)
@@ -52,26 +48,26 @@ class Survey:
     def open(self) -> Iterator[None]:
         mesh, post = self._mesh, self._events.put
         credentials = Credentials(tls=mesh.tls)
-        hosts = [address_on(mesh.network)] * 2 if mesh.network else None
-        bind, public = hosts or driver_hosts(self._spark.sparkContext)
+        bind, public = self._cluster.coordinator_hosts(mesh.network)
         with ExitStack() as stack:
             stack.callback(end_all, self._jobs)
             network = stack.enter_context(
                 Network(credentials, mesh.heartbeat_timeout, post, lambda: post(Tick()))
             )
             _, port = network.listen(bind, self._control, ports(mesh))
-            self._ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
+            ticket = Ticket((public, port), credentials, mesh.heartbeat_timeout)
+            self._ticket = stack.enter_context(self._cluster.route(ticket, mesh, post))
             yield
 
     def fill_slots(self) -> list[Slot]:
         """Starts a task in every slot. Executors may still be starting, so it keeps counting."""
         found: list[Slot] = []
-        context, deadline = self._spark.sparkContext, time.monotonic() + self._mesh.start_timeout
+        cluster, deadline = self._cluster, time.monotonic() + self._mesh.start_timeout
         # Two, to have a link to try. The maximum might be a whole cluster.
-        most = 2 if slots.is_dynamic(context) else float("inf")
-        expected = max(1, int(min(most, slots.TaskSlots.of(context).count)))
+        most = 2 if cluster.is_dynamic else float("inf")
+        expected = max(1, int(min(most, slots.TaskSlots.of(cluster).count)))
         while time.monotonic() < deadline:
-            self._launch(max(expected, registered_slots(context)) - self.launched)
+            self._launch(max(expected, cluster.registered_slots()) - self.launched)
             if len(found) >= self.launched:
                 break
             if heard := self._hear():
@@ -114,14 +110,14 @@ class Survey:
         """Starts `count` tasks, each as its own job, so that one's failure is heard at once."""
         for _ in range(count):
             work = partial(self._run, self.launched)
-            self._jobs.append(SparkJob(self._spark.sparkContext, "doctor", work))
+            self._jobs.append(SparkJob(self._cluster, "doctor", work))
             self._jobs[-1].start()
             self.launched += 1
 
     def _run(self, number: int, job: SparkJob) -> None:
         try:
             task = partial(doctor_task, self._ticket, ports(self._mesh), number)
-            one = self._spark.range(1, numPartitions=1)
+            one = self._cluster.session.range(1, numPartitions=1)
             for row in map_batches(one, task, "problem string").collect():
                 self._events.put(ClusterError(row.problem))
         except Exception as error:

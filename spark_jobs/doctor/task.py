@@ -16,7 +16,6 @@ from ps.net.link import Link
 from ps.net.network import Network
 from ps.node.device import choose_device
 from ps.node.ticket import Seat, Ticket
-from ps.node.versions import versions
 from spark_jobs.doctor import notes
 from spark_jobs.doctor.notes import ENVELOPE
 from spark_jobs.launch.task import take_seat
@@ -66,7 +65,7 @@ def doctor_task(
 
     with Network(ticket.credentials, ticket.heartbeat_timeout, fail, lambda: None) as network:
         control = network.dial(ticket.coordinator, inbox)
-        control.send(m.Hello(seat.rank, seat.incarnation, seat.host, seat.executor, versions()))
+        control.send(seat.hello(control.local_host))
         control.send(ENVELOPE, _try_device(seat).packed())
         with suppress(ConnectionError):
             while True:

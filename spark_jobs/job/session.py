@@ -1,5 +1,6 @@
 """The Spark session of a command."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -8,13 +9,92 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from ps import ClusterError, SettingsError
+from spark_jobs.failures import summary
+from spark_jobs.launch.cluster import briefly, check_connect_client, is_connect
+
+_CONNECT_SECONDS = 20
 
 
 @contextmanager
 def spark_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
+    """`options` are those of `spark-submit`. With `--remote` or SPARK_REMOTE, no JVM is needed."""
+    remote = any(each.partition("=")[0] == "--remote" for each in options)
+    open_session = _connect_session if remote or "SPARK_REMOTE" in os.environ else _classic_session
+    with open_session(name, options) as spark:
+        yield spark
+
+
+@contextmanager
+def _connect_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
+    given = _connect_options(options)
+    check_connect_client()
+    try:
+        _wait_for_server(given.remote)
+        builder = SparkSession.builder.appName(given.name or name).remote(given.remote)
+        spark = builder.getOrCreate()
+    except ImportError as error:
+        raise ClusterError(f"{error} Run `pip install 'psmesh[connect]'`") from None
+    except Exception as error:
+        raise ClusterError(f"cannot connect to Spark: {summary(error)}") from None
+    try:
+        for key, _, value in (each.partition("=") for each in given.conf):
+            try:
+                spark.conf.set(key, value)
+            except PySparkException as error:
+                why = summary(error)
+                raise SettingsError(
+                    f"a client cannot set {key}, as the server can: {why}"
+                ) from None
+        for file in filter(None, given.py_files.split(",")):
+            if not os.path.isfile(file):
+                raise SettingsError(f"--py-files names {file}, which is no file here")
+            spark.addArtifact(os.path.abspath(file), pyfile=True)
+            sys.path.insert(
+                0, os.path.abspath(os.path.dirname(file) if file[-3:] == ".py" else file)
+            )
+        yield spark
+    finally:
+        briefly(spark.stop)
+
+
+def _wait_for_server(url: str) -> None:
+    """A session would try for ten minutes, in silence."""
+    from pyspark.sql.connect.client import DefaultChannelBuilder
+
+    if url.startswith("sc://"):
+        import grpc
+
+        with (builder := DefaultChannelBuilder(url)).toChannel() as channel:
+            try:
+                grpc.channel_ready_future(channel).result(_CONNECT_SECONDS)
+            except grpc.FutureTimeoutError:
+                raise OSError(f"no Connect server answers at {builder.endpoint}") from None
+
+
+def _connect_options(options: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--remote", default=os.environ.get("SPARK_REMOTE"))
+    parser.add_argument("--name")
+    parser.add_argument("--conf", "-c", action="append", default=[])
+    parser.add_argument("--py-files", default="")
+    try:
+        given, others = parser.parse_known_args(options)
+    except argparse.ArgumentError as error:
+        raise SettingsError(str(error)) from None
+    if others:
+        raise SettingsError(
+            f"a Connect client takes --name, --conf and --py-files, but not {shlex.join(others)}: "
+            "give that to the server"
+        )
+    return given
+
+
+@contextmanager
+def _classic_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
     """Join the JVM of `spark-submit`, or have it start one with `options`.
 
     A JVM that we start is our child. So Ctrl-C and SIGTERM come to Python while the executors
@@ -31,13 +111,14 @@ def spark_session(name: str, options: Sequence[str]) -> Iterator[SparkSession]:
     except Exception as error:
         cause = str(error).strip().splitlines()[:2]
         raise ClusterError(f"Spark did not start: {' '.join(cause)}") from None
-    if spark.conf.get("spark.log.level", None) is None:
+    if not is_connect(spark) and spark.conf.get("spark.log.level", None) is None:
         spark.sparkContext.setLogLevel("ERROR")
     try:
         yield spark
     finally:
         with suppress(Exception):  # the JVM may be gone, and that has been reported
-            spark.sparkContext.setLogLevel("OFF")  # so that the cause stays the last line
+            if not is_connect(spark):  # as it is with spark.api.mode=connect
+                spark.sparkContext.setLogLevel("OFF")  # so that the cause stays the last line
             spark.stop()
 
 

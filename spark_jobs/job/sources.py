@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from py4j.protocol import Py4JJavaError
 from pyspark.sql import DataFrame, SparkSession
 
 from ps import DataError, SettingsError
@@ -15,7 +14,7 @@ from spark_jobs.job.csv_files import read_csv
 from spark_jobs.job.formats import FORMATS, IOOptions, ReadSettings, format_of
 from spark_jobs.job.json_files import read_json
 from spark_jobs.job.text import input_files
-from spark_jobs.spark_internals import file_system, hadoop_path_class
+from spark_jobs.launch.cluster import is_connect, literal_path
 
 TABLE = "table:"
 
@@ -46,9 +45,15 @@ def read_sources(
             elif format != "libsvm":
                 frames[path] = _read_columnar(spark, path, format, options)
         return [
-            frames[source] if source in frames else spark.read.table(source.removeprefix(TABLE))
-            for source in sources
+            frames[each] if each in frames else _opened(spark.read.table(each.removeprefix(TABLE)))
+            for each in sources
         ]
+
+
+def _opened(frame: DataFrame) -> DataFrame:
+    """A Connect client hears of a faulty source only once it asks for the schema."""
+    assert frame.schema is not None
+    return frame
 
 
 def list_files(spark: SparkSession, path: str, options: IOOptions) -> list[str] | None:
@@ -65,7 +70,8 @@ def list_files(spark: SparkSession, path: str, options: IOOptions) -> list[str] 
 def _format(spark: SparkSession, path: str, reading: ReadSettings) -> str:
     files = list_files(spark, path, reading.options)
     if files is None:
-        raise DataError(f"cannot read {path!r}: the path does not exist")
+        where = " on the Connect server" * is_connect(spark)
+        raise DataError(f"cannot read {path!r}: the path does not exist{where}")
     _refuse_table_formats(spark, path, files)
     if not files:
         raise DataError(
@@ -85,7 +91,7 @@ def _format(spark: SparkSession, path: str, reading: ReadSettings) -> str:
 def _read_columnar(spark: SparkSession, path: str, format: str, options: IOOptions) -> DataFrame:
     try:
         with plain_spark_errors():
-            return spark.read.format(format).options(**options).load(path)
+            return _opened(spark.read.format(format).options(**options).load(path))
     except DataError as error:
         if not re.search("CANNOT_READ_FILE_FOOTER|is not a Parquet file", str(error)):
             raise
@@ -136,13 +142,10 @@ def _refuse_table_formats(spark: SparkSession, path: str, files: Sequence[str]) 
 def _find_log(spark: SparkSession, files: Sequence[str]) -> str | None:
     if any(re.search(_HIVE_FOLDER, file) for file in files):
         return "Hive ACID"
-    hadoop_path = hadoop_path_class(spark)
-    system = file_system(spark, hadoop_path(files[0]))
     for folder in _possible_roots(files):
-        literal = re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", folder)
         for kind, pattern in _LOGS.items():
-            with suppress(Py4JJavaError):  # a folder further up may be closed to us
-                if system.globStatus(hadoop_path(f"{literal}/{pattern}")):
+            with suppress(DataError):  # a folder further up may be closed to us
+                if list_files(spark, f"{literal_path(folder)}/{pattern}", {}) is not None:
                     return kind
     return None
 

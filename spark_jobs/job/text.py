@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ps import DataError, SettingsError, checks
-from spark_jobs import spark_internals
+from spark_jobs.clusters import cluster_of
 from spark_jobs.columns.select import quoted
 from spark_jobs.job.formats import LISTING, IOOptions
 
@@ -66,12 +66,12 @@ def input_files(spark: SparkSession, path: str, options: IOOptions) -> list[str]
 
 def read_starts(spark: SparkSession, path: str, options: IOOptions) -> Iterator[FileStart]:
     """The start of each file, opened and unpacked as Spark does it."""
-    read_bytes, decode = spark_internals.file_reader(spark), spark_internals.text_decoder(spark)
+    cluster = cluster_of(spark)
 
     def read(size: int, file: str) -> FileStart:
-        data = read_bytes(file, size)
+        data = cluster.read_start(file, size)
         encoding = options.get("encoding") or _WIDE.get(json.detect_encoding(data))
-        text = decode(data, encoding or "UTF-8").removeprefix("\ufeff")
+        text = _decode(data, encoding or "UTF-8").removeprefix("\ufeff")
         return FileStart(file.rpartition("/")[2], re.sub("\r\n?", "\n", text), encoding)
 
     files = sorted(map(unquote, input_files(spark, path, options)))
@@ -81,6 +81,15 @@ def read_starts(spark: SparkSession, path: str, options: IOOptions) -> Iterator[
     with ThreadPoolExecutor(_THREADS) as threads:
         for start in range(1, len(files), _THREADS):  # so that few samples are in memory
             yield from threads.map(briefly, files[start : start + _THREADS])
+
+
+def _decode(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding, "replace")
+    except LookupError:
+        raise SettingsError(
+            f"the encoding {encoding!r} is unknown: name one such as UTF-8 or ISO-8859-1"
+        ) from None
 
 
 def marked_rows(

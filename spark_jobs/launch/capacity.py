@@ -2,27 +2,24 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from ps.coordinator.world import Capacity
-from spark_jobs import spark_internals
 from spark_jobs.launch import slots
+from spark_jobs.launch.cluster import Cluster
 from spark_jobs.launch.jobs import SparkJob, end_all
-from spark_jobs.launch.python import run_task
+from spark_jobs.launch.python import RecordBatches, map_batches
 
 _LOOK_SECONDS = 1.0
 
 
 class CapacityWatch:
-    def __init__(self, context: Any, may_grow: bool) -> None:
-        self._context = context
+    def __init__(self, cluster: Cluster, may_grow: bool) -> None:
+        self._cluster = cluster
         self._may_grow = may_grow
-        self._dynamic = slots.is_dynamic(context)
-        self._decommissions = (
-            context.getConf().get("spark.decommission.enabled", "").lower() == "true"
-        )
+        self._decommissions = cluster.is_on("spark.decommission.enabled")
         self._looked, self._found = -math.inf, Capacity()
         self._placeholder: SparkJob | None = None
 
@@ -30,10 +27,10 @@ class CapacityWatch:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
             taken, waiting = slots.GATE.claims()
             self._ask_for(0 if waiting else wanted)
-            leaving = sum(map(self._is_leaving, nodes)) if self._decommissions else 0
+            leaving = sum(self._decommissions and self._cluster.is_leaving(n.tag) for n in nodes)
             spare = 0
             if wanted or leaving or (waiting and self._may_grow):
-                spare = spark_internals.registered_slots(self._context) - waiting
+                spare = self._cluster.registered_slots() - waiting
                 spare -= max(taken, self._running())
             self._looked, self._found = time.monotonic(), Capacity(spare, leaving)
         return self._found
@@ -42,7 +39,7 @@ class CapacityWatch:
         """A task may also wait for a few seconds beside a free slot, for one nearer to its rows."""
         if not (waiting := sum(job.waits_for_slot() for job in nodes)):
             return 0
-        free = spark_internals.registered_slots(self._context) - self._running()
+        free = self._cluster.registered_slots() - self._running()
         return max(0, waiting - max(0, free))
 
     def reset(self) -> None:
@@ -51,31 +48,28 @@ class CapacityWatch:
         self._looked, self._found = time.monotonic(), Capacity()
 
     def _running(self) -> int:
-        tracker = self._context.statusTracker()
-        stages = filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))
         held = self._placeholder.count_running() if self._placeholder else 0
-        return int(sum(stage.numActiveTasks for stage in stages)) - held
-
-    def _is_leaving(self, job: SparkJob) -> bool:
-        stages = spark_internals.tagged_stages(self._context, job.tag, slice(-1, None))
-        return any(spark_internals.is_decommissioned(self._context, stage) for stage in stages)
+        return self._cluster.busy_slots() - held
 
     def _ask_for(self, count: int) -> None:
         """Dynamic allocation starts executors only for tasks, so idle ones stand in."""
 
         def hold(job: SparkJob) -> None:
             with suppress(Exception):  # it ends by being cancelled
-                run_task(self._context.parallelize([], count), _wait)
+                while not job.cancelled.is_set():
+                    rows = self._cluster.session.range(count, numPartitions=count)
+                    map_batches(rows, _wait, "id long").collect()
 
         if self._placeholder and not count:
             self._placeholder.cancel()
             end_all([self._placeholder])
             self._placeholder = None
-        elif self._dynamic and count and not self._placeholder:
-            self._placeholder = SparkJob(self._context, "slots for more workers", hold)
+        elif self._cluster.is_dynamic and count and not self._placeholder:
+            self._placeholder = SparkJob(self._cluster, "slots for more workers", hold)
             self._placeholder.start()
 
 
-def _wait(_: object) -> list[None]:
-    while True:
-        time.sleep(60)
+def _wait(_: RecordBatches) -> Iterator[Any]:
+    """Not for ever, since a Connect client may vanish."""
+    time.sleep(60)
+    yield from ()

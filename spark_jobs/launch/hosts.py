@@ -1,4 +1,4 @@
-"""The hosts of a Spark application, and what to do when one drops off the network.
+"""What a classic application does when a host drops off the network.
 
 Spark takes minutes to give up on an executor that has fallen silent. Until then it would put a
 lost node's replacement there, or have it wait for shuffle output from there.
@@ -12,8 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 from spark_jobs import spark_internals
-from spark_jobs.launch.jobs import SparkJob
-from spark_jobs.launch.slots import has_executors, is_local
 
 log = logging.getLogger("psmesh")
 
@@ -21,23 +19,11 @@ log = logging.getLogger("psmesh")
 _MOST_PATIENCE = 15.0
 
 
-def driver_hosts(context: Any) -> tuple[str, str]:
-    """The driver's address to bind, and the one at which executors already reach it."""
-    if is_local(context):
-        return "127.0.0.1", "127.0.0.1"
-    conf = context.getConf()
-    host = conf.get("spark.driver.host").strip("[]")
-    return conf.get("spark.driver.bindAddress", host).strip("[]"), host
-
-
-def drop_silent_executors(context: Any, jobs: Sequence[SparkJob], heartbeat_timeout: float) -> None:
-    """Of the executors on the hosts where `jobs` ran, remove those that do not answer Spark."""
-    if not jobs or not has_executors(context):
-        return
+def drop_silent_executors(context: Any, tags: Sequence[str], heartbeat_timeout: float) -> None:
     patience = min(heartbeat_timeout / 2, _MOST_PATIENCE)
     hosts: set[str] = set()
-    for job in jobs:
-        for stage in spark_internals.tagged_stages(context, job.tag, slice(-1, None)):
+    for tag in tags:
+        for stage in spark_internals.tagged_stages(context, tag, slice(-1, None)):
             hosts |= spark_internals.stage_hosts(context, stage)
     executors = spark_internals.executor_hosts(context)
     silent = _silent(context, [name for name, host in executors.items() if host in hosts], patience)

@@ -8,8 +8,8 @@ node has neither fault: the survivors run on, and only the lost node is submitte
 import logging
 import threading
 import time
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from py4j.protocol import Py4JError
 
@@ -18,13 +18,11 @@ from ps.coordinator.launcher import Report
 from ps.coordinator.world import Capacity, Lost, Member
 from ps.data.slices import divide, widen
 from ps.node.ticket import Ticket
-from spark_jobs import failures, spark_internals
+from spark_jobs import failures
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.launch import slots
 from spark_jobs.launch.capacity import CapacityWatch
-from spark_jobs.launch.hosts import driver_hosts, drop_silent_executors
 from spark_jobs.launch.jobs import SparkJob, Work, end_all
-from spark_jobs.launch.python import run_task
 from spark_jobs.launch.task import node_task
 from spark_jobs.loading.blocks import SLICES
 from spark_jobs.loading.dealing import DealtRows
@@ -40,33 +38,32 @@ class SparkLauncher:
         self._decoder = decoder
         self._mesh = mesh
         self._batch_size = batch_size
-        self._context: Any = rows.context
+        self._cluster = rows.cluster
+        self._route = ExitStack()
         self._lock = threading.RLock()
         self._current: dict[int, SparkJob] = {}  # by rank
         self._jobs: list[SparkJob] = []
         self._queued = False
         self._looked = (0.0, False)  # when `is_preparing` last asked Spark, and the answer
         self._counted = (0.0, 0)  # likewise for `count_unplaced`
-        self._capacity = CapacityWatch(self._context, may_grow=mesh.max_workers is not None)
+        self._capacity = CapacityWatch(self._cluster, may_grow=mesh.max_workers is not None)
 
-    def hosts(self) -> tuple[str, str]:
-        return driver_hosts(self._context)
+    def hosts(self, network: str | None) -> tuple[str, str]:
+        return self._cluster.coordinator_hosts(network)
 
     def choose_workers(self, preferred: int | None) -> int:
-        return slots.choose_workers(self._context, self._mesh, self._batch_size, preferred)
+        return slots.choose_workers(self._cluster, self._mesh, self._batch_size, preferred)
 
     def open(self, ticket: Ticket, report: Report, widens: bool) -> None:
         self._widens = widens
-        self._ticket = ticket
+        self._ticket = self._route.enter_context(self._cluster.route(ticket, self._mesh, report))
         self._report = report
 
     def launch(self, workers: int, servers: int, incarnation: int, deal_again: bool) -> None:
         self._capacity.reset()
         with self._lock:
             ended, self._current = list(self._current.values()), {}
-            for (
-                job
-            ) in ended:  # `_start` gives each the time to end by itself, as its link is closed
+            for job in ended:  # `_start` lets each end by itself, as its link is closed
                 job.cancelled.set()
             work = partial(self._prepare, workers, servers, incarnation, deal_again)
             self._start(_PREPARE, "rows", work, ended)
@@ -97,6 +94,7 @@ class SparkLauncher:
         return [job for rank, job in list(self._current.items()) if rank != _PREPARE]
 
     def close(self) -> None:
+        self._route.close()
         self._capacity.reset()
         with self._lock:
             self._cancel(_PREPARE)
@@ -108,13 +106,14 @@ class SparkLauncher:
             if rank == _PREPARE:
                 end_all(ended)
             try:
-                drop_silent_executors(self._context, ended, self._mesh.heartbeat_timeout)
+                tags = [each.tag for each in ended]
+                self._cluster.drop_silent_executors(tags, self._mesh.heartbeat_timeout)
             except Py4JError as error:  # then Spark's own timeouts must do
                 log.warning("cannot check the executors: %s", failures.summary(error))
             if not job.cancelled.is_set():
                 work(job)
 
-        job = self._current[rank] = SparkJob(self._context, title, run)
+        job = self._current[rank] = SparkJob(self._cluster, title, run)
         job.start()
         self._jobs = [*(each for each in self._jobs if each.thread.is_alive()), job]
 
@@ -129,13 +128,12 @@ class SparkLauncher:
     ) -> None:
         try:
             self._queued = True
-            available = slots.TaskSlots.of(self._context)
+            available = slots.TaskSlots.of(self._cluster)
             slots.GATE.enter(self._rows, workers, servers, available, job.cancelled)
             self._queued = False
             if deal_again:
                 self._rows.deal(job)
             sizes = [self._rows.summary.sizes[number] for number in range(SLICES)]
-            self._context.removeJobTag(job.tag)  # or the nodes' jobs would inherit it
             with self._lock:
                 if not job.cancelled.is_set():
                     spans = divide(sizes, [1] * workers)
@@ -152,10 +150,10 @@ class SparkLauncher:
             if member.rank < len(self._spans):
                 span, profile = self._spans[member.rank], None
             else:
-                span, profile = None, slots.profile_without_gpu(self._context)
+                span, profile = None, slots.profile_without_gpu(self._cluster)
             dealt = self._rows.summary.totals
             task = partial(node_task, self._ticket, member, span, dealt, self._decoder)
-            run_task(self._rows.blocks(span.slices if span else ()), task, profile)
+            self._rows.run(span.slices if span else (), task, profile)
         except Exception as error:
             if failures.is_transient(error):
                 outcome = Lost(member, failures.summary(error))
@@ -167,8 +165,7 @@ class SparkLauncher:
     def _upstream_is_running(self) -> bool:
         """Has a task been started in any stage of ours, other than a node's own?"""
         for rank, job in list(self._current.items()):
-            upstream = slice(None if rank == _PREPARE else -1)
-            stages = spark_internals.tagged_stages(self._context, job.tag, upstream)
-            if any(stage.numActiveTasks() for stage in stages):
+            tasks = self._cluster.tasks(job.tag)
+            if tasks and (tasks.upstream or (tasks.own and rank == _PREPARE)):
                 return True
         return False

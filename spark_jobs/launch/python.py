@@ -1,10 +1,6 @@
 """Running a Python function over a DataFrame's Arrow batches."""
 
-import os
-import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -13,31 +9,18 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructType
 
-from spark_jobs.launch.slots import has_executors, is_local
-from spark_jobs.spark_internals import build_rdd, task_python
+from spark_jobs.clusters import cluster_of
 
 RecordBatches = Iterable[pa.RecordBatch]
 BatchFunction = Callable[[RecordBatches], Iterator[pa.RecordBatch]]
-
-OWNS_HOST = "PSMESH_OWNS_HOST"  # in a task's environment, if no cluster manager shares out GPUs
-_SWAPPING = threading.Lock()
 
 
 def map_batches(
     frame: DataFrame, function: BatchFunction, schema: StructType | str, profile: Any = None
 ) -> DataFrame:
     options = {"profile": profile} if profile else {}
-    with _our_python(frame.sparkSession.sparkContext):
+    with cluster_of(frame.sparkSession).task_python():
         return frame.mapInArrow(lambda batches: function(batches), schema, **options)
-
-
-def run_task(rdd: Any, function: Callable[[Any], Iterable[Any]], profile: Any = None) -> list[Any]:
-    """Runs `function` on an RDD's partitions, as a Spark job of its own."""
-    mapped = rdd.mapPartitions(function)
-    with _our_python(rdd.context):
-        build_rdd(mapped)
-    results: list[Any] = (mapped.withResources(profile) if profile else mapped).collect()
-    return results
 
 
 def map_rows(
@@ -64,19 +47,10 @@ def map_rows(
         return (made.to_pandas() for made in function(given))
 
     udfs: Any = F
-    with _our_python(frame.sparkSession.sparkContext):
+    with cluster_of(frame.sparkSession).task_python():
         if hasattr(F, "arrow_udf"):  # from PySpark 4.1
             udf = udfs.arrow_udf(on_arrow, schema)
         else:
             udf = udfs.pandas_udf(on_pandas, schema)
         made: Column = udf.asNondeterministic()(row)  # or Spark may run it again for a filter
     return made
-
-
-@contextmanager
-def _our_python(context: Any) -> Iterator[None]:
-    """Gives local tasks this interpreter, since the `python3` on PATH may lack psmesh."""
-    ours = is_local(context) and "PYSPARK_PYTHON" not in os.environ
-    variables = {} if has_executors(context) else {OWNS_HOST: "1"}
-    with _SWAPPING, task_python(context, sys.executable if ours else None, variables):
-        yield

@@ -5,13 +5,13 @@ import threading
 import time
 from dataclasses import dataclass
 
-from pyspark import SparkContext
 from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 
 from ps import Mesh, SettingsError
-from spark_jobs.spark_internals import registered_slots
+from spark_jobs.launch.cluster import Cluster
 
 _ROWS_PER_WORKER = 32  # with a smaller share of a batch, a worker costs more than it gives
+_MOST_MEANT = 256  # a higher maxExecutors is a platform's way to say that there is no limit
 
 
 @dataclass(frozen=True)
@@ -24,84 +24,79 @@ class TaskSlots:
         return self.count - max(0, servers - self.without_gpu)
 
     @classmethod
-    def of(cls, context: SparkContext) -> "TaskSlots":
-        conf = context.getConf()
-
-        def number(key: str, default: float = 0) -> float:
-            return float(conf.get(key) or default)
-
-        present = registered_slots(context)
-        simulated = re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", str(context.master))
-        if not has_executors(context):
-            return cls(present, exact=True)
+    def of(cls, cluster: Cluster) -> "TaskSlots":
+        number, present = cluster.number, cluster.registered_slots()
+        simulated = re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*", cluster.master)
+        if not cluster.has_executors:
+            return cls(present, exact=present > 0)
         cores = number("spark.executor.cores", int(simulated[2]) if simulated else 1)
-        each = any_kind = int(cores // number("spark.task.cpus", 1))
+        each = any_kind = cores // number("spark.task.cpus", 1)
         if gpu_share := number("spark.task.resource.gpu.amount"):
             gpus = int(number("spark.executor.resource.gpu.amount"))
             # A task's fraction never spans two GPUs.
             each = min(each, gpus * int(1 / gpu_share) if gpu_share < 1 else int(gpus / gpu_share))
         if simulated:
-            started = int(simulated[1]) * int(int(simulated[2]) // cores)
+            started = int(simulated[1]) * (int(simulated[2]) // cores)
             return cls(started * each, True, started * (any_kind - each))
-        executors = number("spark.executor.instances") or number("spark.cores.max") // cores
-        if is_dynamic(context):
-            first = (number(f"spark.dynamicAllocation.{n}Executors") for n in ("min", "initial"))
-            executors = number("spark.dynamicAllocation.maxExecutors", max(1, executors, *first))
-        count = max(present, int(executors) * each)
+        executors = int(number("spark.executor.instances") or number("spark.cores.max") // cores)
+        if cluster.is_dynamic:
+            least, first, most = (
+                int(number(f"spark.dynamicAllocation.{which}Executors"))
+                for which in ("min", "initial", "max")
+            )
+            executors = most if 0 < most <= _MOST_MEANT else max(1, executors, least, first)
+        count = max(present, executors * each)
         return cls(count, False, count // max(1, each) * (any_kind - each))
 
 
-def is_dynamic(context: SparkContext) -> bool:
-    """Do executors come only once there are tasks for them?"""
-    enabled = context.getConf().get("spark.dynamicAllocation.enabled") or ""
-    return has_executors(context) and enabled.lower() == "true"
-
-
-def has_executors(context: SparkContext) -> bool:
-    """False for `local[N]`, whose tasks are threads of the driver's JVM."""
-    return not re.fullmatch(r"local(\[.*)?", str(context.master))
-
-
-def is_local(context: SparkContext) -> bool:
-    """Do all executors run on the driver's host?"""
-    return str(context.master).startswith("local")
-
-
-def profile_without_gpu(context: SparkContext) -> ResourceProfile | None:
+def profile_without_gpu(cluster: Cluster) -> ResourceProfile | None:
     """A resource profile for servers, if tasks get GPUs by default. `local[N]` has none."""
-    conf = context.getConf()
-    if not has_executors(context) or not float(conf.get("spark.task.resource.gpu.amount") or 0):
+    if not cluster.has_executors or not cluster.number("spark.task.resource.gpu.amount"):
         return None
-    cpus = TaskResourceRequests().cpus(int(float(conf.get("spark.task.cpus") or 1)))
-    return ResourceProfileBuilder().require(cpus).build
+    cpus = cluster.number("spark.task.cpus", 1)
+    return _profile(int(cpus) if cpus.denominator == 1 else float(cpus))
 
 
-def profile_for_loading(context: SparkContext) -> ResourceProfile | None:
+def profile_for_loading(cluster: Cluster) -> ResourceProfile | None:
     """Tasks of one core and no GPU, if the default ones would leave cores idle.
 
     PySpark 3 and `local[N]` cannot, and dynamic allocation would start executors for them.
     """
-    conf = context.getConf()
-    cpus, gpus = (float(conf.get(f"spark.task.{k}") or 0) for k in ("cpus", "resource.gpu.amount"))
-    able = (
-        has_executors(context) and not is_dynamic(context) and not context.version.startswith("3.")
-    )
-    if not able or (cpus <= 1 and not gpus):
+    cpus, gpus = (cluster.number(f"spark.task.{k}") for k in ("cpus", "resource.gpu.amount"))
+    if not cluster.has_executors or cluster.is_dynamic or (cpus <= 1 and not gpus):
         return None
-    return ResourceProfileBuilder().require(TaskResourceRequests().cpus(1)).build
+    return None if cluster.session.version.startswith("3.") else _profile(1)
 
 
-def check_slots(context: SparkContext, mesh: Mesh) -> None:
-    """Refuses a mesh that can never fit."""
-    choose_workers(context, mesh, batch_size=1, resumed=1)
+def _profile(cpus: float) -> ResourceProfile:
+    return ResourceProfileBuilder().require(TaskResourceRequests().cpus(cpus)).build
 
 
-def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
-    slots = TaskSlots.of(context)
+def check_cluster(cluster: Cluster, mesh: Mesh) -> None:
+    """Refuses a mesh that can never fit, or that Spark would not let live."""
+    idle = cluster.idle_settings
+    timeout = cluster.setting(f"{idle}.idleTimeoutSeconds")
+    if cluster.is_on(f"{idle}.killOnIdleTimeout") and re.search("[1-9]", timeout):
+        raise SettingsError(
+            f"Spark would kill each node after {idle}.idleTimeoutSeconds={timeout}, since nodes "
+            f"send it nothing while they train: set {idle}.killOnIdleTimeout=false"
+        )
+    if mesh.topology == "star" and not cluster.hosts_servers:
+        raise SettingsError(
+            "topology='star' puts a server in this process, which executors cannot reach over "
+            "Spark Connect: leave topology out, or use servers=1"
+        )
+    choose_workers(cluster, mesh, batch_size=1, resumed=1)
+
+
+def choose_workers(cluster: Cluster, mesh: Mesh, batch_size: int, resumed: int | None) -> int:
+    slots = TaskSlots.of(cluster)
+    if not (slots.count or mesh.workers or resumed or cluster.counts_slots):
+        raise SettingsError("spark.default.parallelism hides the slots from a client: set workers")
     deadline = time.monotonic() + mesh.start_timeout
     while not (slots.count or mesh.workers or resumed) and time.monotonic() < deadline:
         time.sleep(0.2)  # the first executor has yet to register
-        slots = TaskSlots.of(context)
+        slots = TaskSlots.of(cluster)
     servers = mesh.servers or 0
     room = slots.for_workers(servers)
     default = resumed or max(1, min(room, batch_size // _ROWS_PER_WORKER))
@@ -112,9 +107,9 @@ def choose_workers(context: SparkContext, mesh: Mesh, batch_size: int, resumed: 
         return room
     nodes = f"{wanted} workers" + (f" and {servers} servers" if servers else "")
     raise SettingsError(
-        f"{nodes} need {wanted + servers} task slots at once, but {context.master} has "
+        f"{nodes} need {wanted + servers} task slots at once, but {cluster.master} has "
         f"{room + servers}: lower workers{' or servers' * bool(servers)}, or give Spark more, as "
-        f"with --master 'local[{wanted + servers}]'"
+        f"by starting it with --master 'local[{wanted + servers}]'"
     )
 
 
@@ -161,4 +156,4 @@ class Gate:
             self._changed.notify_all()
 
 
-GATE = Gate()  # a process has one SparkContext, and so one set of slots
+GATE = Gate()  # a process is taken to use one Spark application, and so one set of slots

@@ -23,7 +23,7 @@ from ps.node.process import run_node
 from ps.node.ticket import Seat, Ticket
 from spark_jobs.columns.decode import Decoder
 from spark_jobs.columns.names import VALIDATION
-from spark_jobs.launch.python import OWNS_HOST
+from spark_jobs.launch.classic import OWNS_HOST
 from spark_jobs.loading.blocks import in_threads, read_blocks
 
 

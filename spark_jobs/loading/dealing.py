@@ -1,6 +1,6 @@
 """On the driver: deals rows into slices, and keeps the latest for the next fit.
 
-Slices lie in Spark's shuffle files. A node reads those of its span from there, as does its
+Slices lie on the executors' disks. A node reads those of its span from there, as does its
 replacement, and Spark makes again what a lost executor had.
 """
 
@@ -12,15 +12,15 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from pyspark.accumulators import AddingAccumulatorParam
 from pyspark.sql import DataFrame
 
 from ps import Mesh
-from spark_jobs import failures, spark_internals
+from spark_jobs import failures
+from spark_jobs.clusters import cluster_of
+from spark_jobs.launch.cluster import BlockFunction, Cluster
 from spark_jobs.launch.jobs import SparkJob, run_in_foreground
-from spark_jobs.launch.python import run_task
 from spark_jobs.launch.slots import GATE
-from spark_jobs.loading.blocks import SLICES, merge_summaries
+from spark_jobs.loading.blocks import SLICES, merge_summaries, partition_keys
 from spark_jobs.loading.source import Identity, Source
 from spark_jobs.loading.summary import Summary
 
@@ -33,10 +33,10 @@ _kept: list["_Shuffle"] = []  # the latest, if it can be used again
 class _Shuffle:
     """Its files are removed when the last user has let go."""
 
-    def __init__(self, sources: Sequence[Source], progress: Any, may_read_files: bool) -> None:
-        frames = [source.blocks(progress, may_read_files) for source in sources]
-        blocks = functools.reduce(DataFrame.union, frames).repartition(SLICES + 1, "key")
-        self.rdd = spark_internals.bytes_rdd(blocks.select("block"))
+    def __init__(self, cluster: Cluster, frames: Sequence[DataFrame]) -> None:
+        blocks = functools.reduce(lambda first, second: first.union(second), frames)
+        self.blocks = cluster.shuffle(blocks, partition_keys(SLICES + 1).tolist())
+        self.application = cluster.name
         self.identity: list[Identity | None] = []
         self.summary = Summary()
         self.users = 1
@@ -46,34 +46,33 @@ class _Shuffle:
             self.users -= 1
         if not self.users:
             with suppress(Exception):  # then Spark has stopped, and removed them
-                self.rdd.cleanShuffleDependencies()
+                self.blocks.remove()
 
 
 class DealtRows:
     """One fit's hold on its slices."""
 
     def __init__(self, session: Any, mesh: Mesh) -> None:
-        self.context = session.sparkContext
+        self.cluster = cluster_of(session)
         self._mesh = mesh
         self._sources: Sequence[Source] = ()
         self._shuffle: _Shuffle | None = None
-        zeros = AddingAccumulatorParam(np.zeros(2, np.int64))
-        self._progress = self.context.accumulator(np.zeros(2, np.int64), zeros)
+        self._progress = self.cluster.counter(np.zeros(2, np.int64))
 
     @property
     def summary(self) -> Summary:
         assert self._shuffle
         return self._shuffle.summary
 
-    def blocks(self, slices: Sequence[int]) -> Any:
-        """An RDD of one partition, with the blocks of one slice after another."""
+    def run(self, slices: Sequence[int], task: BlockFunction, profile: Any = None) -> list[Any]:
+        """Runs one task on the blocks of one slice after another."""
         assert self._shuffle
-        return spark_internals.join_partitions(self._shuffle.rdd, slices)
+        return self._shuffle.blocks.run(slices, task, profile)
 
     def collect(self) -> list[bytes]:
         """Brings all blocks to the driver."""
         with failures.plain_spark_errors():
-            return list(self.blocks(range(SLICES)).collect())
+            return self.run(range(SLICES), iter)
 
     def load(self, sources: Sequence[Source], show: Callable[[int, int], None]) -> None:
         """Deals the rows, unless an earlier fit has. `show` gets the rows and bytes so far."""
@@ -83,7 +82,7 @@ class DealtRows:
             identity = [source.identify() for source in sources]
             if not self._reuse(identity):
                 run_in_foreground(
-                    self.context, "rows", self.deal, lambda: show(*self._progress.value), self._mesh
+                    self.cluster, "rows", self.deal, lambda: show(*self._progress.value), self._mesh
                 )
                 self._keep(identity)
 
@@ -94,9 +93,9 @@ class DealtRows:
         while not job.cancelled.is_set():
             self._release()
             try:
-                self._shuffle = shuffle = _Shuffle(self._sources, self._progress, may_read_files)
-                if shuffle.rdd.getNumPartitions() > SLICES:  # else Spark found nothing to deal
-                    (shuffle.summary,) = run_task(self.blocks([SLICES]), merge_summaries)
+                frames = [each.blocks(self._progress, may_read_files) for each in self._sources]
+                self._shuffle = shuffle = _Shuffle(self.cluster, frames)
+                (shuffle.summary,) = self.run([SLICES], merge_summaries)
             except Exception as error:
                 if (
                     not failures.is_transient(error)
@@ -121,7 +120,8 @@ class DealtRows:
 
     def _reuse(self, identity: list[Identity | None]) -> bool:
         with _LOCK:
-            found = [s for s in _kept if s.rdd.context is self.context and s.identity == identity]
+            found = [s for s in _kept if s.application == self.cluster.name]
+            found = [s for s in found if s.identity == identity]
             for shuffle in found:
                 shuffle.users += 1
         if found:

@@ -12,9 +12,11 @@ from pyspark.sql.pandas.types import to_arrow_type
 
 from ps import DataError
 from spark_jobs import spark_internals
+from spark_jobs.clusters import cluster_of
 from spark_jobs.columns.inputs import Inputs
 from spark_jobs.columns.names import VALIDATION, alias
 from spark_jobs.columns.select import select_named, select_parts
+from spark_jobs.launch.cluster import is_connect
 from spark_jobs.launch.python import map_batches
 from spark_jobs.launch.slots import profile_for_loading
 from spark_jobs.loading import blocks
@@ -51,7 +53,7 @@ class Source:
 
     def identify(self) -> Identity | None:
         """None if the rows might be others when they are read again."""
-        if not (found := spark_internals.repeatable_plan(self._needed)):
+        if is_connect(self.frame) or not (found := spark_internals.repeatable_plan(self._needed)):
             return None
         plan, uris = found
         stamps = files.stamps(uris) if (files := Files.of(uris)) else None
@@ -62,12 +64,12 @@ class Source:
     def blocks(self, progress: Any, may_read_files: bool) -> DataFrame:
         cut = functools.partial(blocks.cut_blocks, progress)
         session = self.frame.sparkSession
-        if may_read_files and (scan := self._scan()):
+        if may_read_files and not is_connect(session) and (scan := self._scan()):
             rows = session.range(len(scan.tasks), numPartitions=len(scan.tasks))
             cut = functools.partial(scan.cut, progress)
         else:
             rows = self._rows()
-        return map_batches(rows, cut, blocks.SCHEMA, profile_for_loading(session.sparkContext))
+        return map_batches(rows, cut, blocks.SCHEMA, profile_for_loading(cluster_of(session)))
 
     def training_rows(self) -> DataFrame:
         return self._rows().where(~F.col(VALIDATION))

@@ -1,4 +1,4 @@
-"""Saving and loading, through Spark's own file systems, so that a path means what it does there."""
+"""Saving and loading a stage of Spark ML."""
 
 import json
 from collections.abc import Iterator
@@ -20,13 +20,14 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import SparkSession
 
-from ps import SettingsError, StorageError
+from ps import DataError, SettingsError, StorageError
 from ps.model.shipping import pickle_code, unpickle_code
 from spark_jobs.failures import summary
-from spark_jobs.spark_internals import file_system, hadoop_path_class
+from spark_jobs.launch.cluster import is_connect
+from spark_jobs.ml import stage_files
+from spark_jobs.spark_internals import remove_saved_stage
 
-FORMAT = 1
-_FILES = "data"  # beside Spark's `metadata`
+FORMAT = 2
 _PICKLED = "params.pickle"  # the Params that JSON cannot hold
 
 
@@ -56,22 +57,28 @@ class _StageWriter(MLWriter):
         super().__init__()
         self._stage = stage
 
+    def save(self, path: str) -> None:
+        if not (self.shouldOverwrite and is_connect(self.sparkSession)):
+            return super().save(path)
+        with _failing("replace", path):
+            remove_saved_stage(path)
+        return self.saveImpl(path)
+
     def saveImpl(self, path: str) -> None:
         """Saves the stage. The metadata goes last, so that half a save does not load."""
         values = {param.name: value for param, value in self._stage._paramMap.items()}
         plain = {name: value for name, value in values.items() if _is_json(value)}
         pickled = {name: value for name, value in values.items() if name not in plain}
         with TemporaryDirectory(prefix="psmesh-") as local, _failing("write", path):
-            target = _StageFolder(self.sparkSession, path)
-            if target.exists():
+            if stage_files.exists(spark := self.sparkSession, path):
                 raise StorageError(f"{path} exists: replace it with write().overwrite().save(path)")
             if pickled:
                 Path(local, _PICKLED).write_bytes(pickle_code(pickled))
             extra = {"format": FORMAT, "pickledParams": list(pickled)}
             extra |= self._stage._write_files(Path(local))
-            if any(Path(local).iterdir()):
-                target.upload(Path(local))
-            DefaultParamsWriter.saveMetadata(self._stage, path, self.sc, extra, plain)
+            stage_files.upload(spark, Path(local), path)
+            context = _session_or_context(spark)
+            DefaultParamsWriter.saveMetadata(self._stage, path, context, extra, plain)
 
 
 class _StageReader(MLReader[S]):
@@ -81,10 +88,11 @@ class _StageReader(MLReader[S]):
 
     def load(self, path: str) -> S:
         with TemporaryDirectory(prefix="psmesh-") as temporary, _failing("read", path):
-            metadata = DefaultParamsReader.loadMetadata(path, self.sc)
+            metadata = DefaultParamsReader.loadMetadata(
+                path, _session_or_context(self.sparkSession)
+            )
             self._check(path, metadata)
-            local = Path(temporary, _FILES)
-            _StageFolder(self.sparkSession, path).download(local)
+            stage_files.download(self.sparkSession, path, local := Path(temporary, "files"))
             stage = self._kind()._resetUid(metadata["uid"])
             DefaultParamsReader.getAndSetParams(stage, metadata)
             if metadata["pickledParams"]:
@@ -100,31 +108,16 @@ class _StageReader(MLReader[S]):
             raise StorageError(f"{path} has format {metadata['format']}: upgrade psmesh to read it")
 
 
-class _StageFolder:
-    """A stage's folder, as Hadoop sees it. `Folder` would pass over `fs.defaultFS`."""
-
-    def __init__(self, spark: SparkSession, path: str) -> None:
-        self._path = hadoop_path_class(spark)
-        self._root = self._path(path)
-        self._files = self._path(self._root, _FILES)
-        self._system = file_system(spark, self._root)
-
-    def exists(self) -> bool:
-        return bool(self._system.exists(self._root))
-
-    def upload(self, local: Path) -> None:
-        self._system.copyFromLocalFile(self._path(f"file:{local}"), self._files)
-
-    def download(self, local: Path) -> None:
-        if self._system.exists(self._files):
-            self._system.copyToLocalFile(self._files, self._path(f"file:{local}"))
+def _session_or_context(spark: SparkSession) -> Any:
+    """PySpark 3 keeps metadata through a context, of which Connect has none."""
+    return spark if is_connect(spark) else spark.sparkContext
 
 
 @contextmanager
 def _failing(verb: str, path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, Py4JError, PySparkException) as error:
+    except (OSError, DataError, Py4JError, PySparkException) as error:
         raise StorageError(f"cannot {verb} {path}: {summary(error)}") from None
 
 

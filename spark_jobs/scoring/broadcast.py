@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,20 +10,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyspark import Broadcast, SparkContext, SparkFiles, TaskContext
+from pyspark import TaskContext
 
 from ps.model.copies import copy_but, skeleton
 from ps.model.shipping import module_path, pickle_code, unpickle_code
 from ps.node.device import choose_device
-from ps.state.storage import Folder
 from ps.step.forward import Forward, Using
 from ps.tables.layers import find_tables, large_tables, put_tables, stand_in, table_tensors
 from ps.tables.remote import check_ids
 from ps.tensors.files import map_safetensors, stream_safetensors
-from spark_jobs.launch.slots import has_executors
+from spark_jobs.launch.cluster import Broadcast, Cluster, open_shared
 from spark_jobs.launch.task import claim_resources
 from spark_jobs.scoring.description import TrainedModel
-from spark_jobs.spark_internals import temp_dir
 
 
 @dataclass(frozen=True)
@@ -33,12 +30,12 @@ class ModelBroadcast:
 
     digest: str
     tables: str | None  # a path or, if executors have fetched the file, its name
-    pickled: "Broadcast[bytes]" = field(compare=False)
+    pickled: Broadcast = field(compare=False)
     path: tuple[str, ...] = field(compare=False)
     function: bytes | None = field(default=None, compare=False)  # `using`, pickled
 
     @classmethod
-    def of(cls, trained: TrainedModel, context: SparkContext, lasting: bool) -> "ModelBroadcast":
+    def of(cls, trained: TrainedModel, cluster: Cluster, lasting: bool) -> "ModelBroadcast":
         """A `lasting` one serves DataFrames, which may be computed at any later time.
 
         Executors drop it when the model goes or changes, and fetch it again if they must. Spark
@@ -47,13 +44,13 @@ class ModelBroadcast:
         model, found, tables = skeleton(trained.model), find_tables(trained.model), None
         if large := large_tables(trained.model):
             put_tables(model, {name: stand_in(name, found[name]) for name in large})
-            tables = _share(large | table_tensors(trained.model, large), context)
+            tables = _share(large | table_tensors(trained.model, large), cluster)
         pickled = pickle_code(replace(trained, model=model, history=[], cache={}))
         digest = hashlib.sha256(pickled).hexdigest()
         if not lasting:
-            return cls(digest, tables, context.broadcast(pickled), module_path())
-        if trained.cache.get("sent", [None])[0] != (key := (context.applicationId, digest)):
-            made = cls(digest, tables, context.broadcast(pickled), module_path())
+            return cls(digest, tables, cluster.broadcast(pickled), module_path())
+        if trained.cache.get("sent", [None])[0] != (key := (cluster.name, digest)):
+            made = cls(digest, tables, cluster.broadcast(pickled), module_path())
             weakref.finalize(made, _unpersist, made.pickled).atexit = False
             trained.cache["sent"] = key, made
         return replace(trained.cache["sent"][1], tables=tables)  # type: ignore[no-any-return]
@@ -81,7 +78,7 @@ class ModelBroadcast:
                 model.to_empty(device="meta")
 
 
-def _unpersist(broadcast: "Broadcast[bytes]") -> None:
+def _unpersist(broadcast: Broadcast) -> None:
     with suppress(Exception):  # then Spark has stopped
         broadcast.unpersist()
 
@@ -93,7 +90,7 @@ def _turn() -> int:
     return context.partitionId()
 
 
-def _share(tables: dict[str, Any], context: SparkContext) -> str:
+def _share(tables: dict[str, Any], cluster: Cluster) -> str:
     """Writes the tables to a temporary file for the executors, and returns how they find it.
 
     It is named after its content, since nothing else tells whether the user has changed a row.
@@ -101,22 +98,16 @@ def _share(tables: dict[str, Any], context: SparkContext) -> str:
     digest = hashlib.sha256()
     for piece in stream_safetensors(tables):
         digest.update(piece)
-    name = f"psmesh-{digest.hexdigest()}.safetensors"
-    folder = temp_dir(context)
-    if not os.path.exists(path := os.path.join(folder, name)):
-        Folder.at(folder).write(name, stream_safetensors(tables), durable=False)
-    if not has_executors(context):
-        return path
-    if not any(uri.endswith(name) for uri in context.listFiles):
-        context.addFile(path)
-    return name
+    return cluster.share_file(
+        f"psmesh-{digest.hexdigest()}.safetensors", stream_safetensors(tables)
+    )
 
 
 @functools.lru_cache(maxsize=1)  # a Python worker is reused, and loads the model once
 def _unpickle(broadcast: ModelBroadcast) -> TrainedModel:
     trained: TrainedModel = unpickle_code(broadcast.pickled.value, broadcast.path)
     if broadcast.tables:
-        with open(SparkFiles.get(broadcast.tables), "rb") as file:
+        with open_shared(broadcast.tables) as file:
             put_tables(trained.model, map_safetensors(file))
     for name, layers in find_tables(trained.model).items():
         for layer in layers:

@@ -17,6 +17,7 @@ from ps.errors import revive
 from ps.state.packing import unpack
 from ps.step.forward import Using
 from ps.step.metrics import Scores
+from spark_jobs.clusters import cluster_of
 from spark_jobs.columns.inputs import Input
 from spark_jobs.columns.names import alias
 from spark_jobs.columns.select import describe_inputs, selection
@@ -79,7 +80,8 @@ def evaluate(trained: TrainedModel, frame: DataFrame) -> dict[str, Any]:
 def _broadcast(trained: TrainedModel, frame: DataFrame, lasting: bool) -> ModelBroadcast:
     if trained.usage.collated and trained.collate is None:
         raise SettingsError(NO_COLLATE)
-    return ModelBroadcast.of(trained, frame.sparkSession.sparkContext, lasting)
+    with plain_spark_errors():
+        return ModelBroadcast.of(trained, cluster_of(frame.sparkSession), lasting)
 
 
 def _ask(title: str, work: Callable[[RecordBatches], bytes], rows: DataFrame) -> list[bytes]:

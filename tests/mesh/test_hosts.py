@@ -38,7 +38,7 @@ def test_nodes_find_each_other_whatever_their_interfaces_are_called(hosts):
 
 def test_a_node_on_the_drivers_host_where_its_name_means_loopback(hosts):
     class Launcher(HostLauncher):
-        def hosts(self):
+        def hosts(self, network):
             return "0.0.0.0", self.driver.address
 
         def start(self, member):
@@ -63,6 +63,29 @@ def test_a_link_that_goes_silent_one_way_is_named_by_both_ends(hosts):
         train_on(
             driver, HostLauncher(ROWS, 2, driver, [first, second]), mesh=mesh, on_record=silence
         )
+
+
+def test_a_node_behind_nat_is_named_as_such(hosts):
+    """Each host dials from an address that no other can reach, and is seen at its usual one."""
+    driver, *others = hosts
+    for i, host in enumerate(others):
+        host.ip(f"address add 172.17.{i}.2/32 dev lo")
+        host.ip(f"route add {driver.address} dev {host.interface} src 172.17.{i}.2")
+        rule = f"add rule ip nat out snat to {host.address}"
+        chain = "add chain ip nat out { type nat hook postrouting priority 100; }"
+        command = [
+            "ip",
+            "netns",
+            "exec",
+            host.namespace,
+            "nft",
+            f"add table ip nat; {chain}; {rule}",
+        ]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("needs nftables")
+    said = r"host\d is behind NAT .* has the address 172.17.\d.2, but the driver sees 10.77.0.\d"
+    with pytest.raises(ClusterError, match=said):
+        train_on(driver, HostLauncher(ROWS, 2, driver, others), mesh={"max_failures": 0})
 
 
 def test_network_and_ports_choose_where_everything_listens(hosts):

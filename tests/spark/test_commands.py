@@ -87,6 +87,7 @@ def test_ctrl_c_checkpoints_and_the_same_job_resumes(project):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_sigterm_to_spark_submit_leaves_no_process(project):
     job = [SCRIPT, "job.toml", "--set", "train.epochs=100000"]
     with running("spark-submit", "--master", "local[2]", *job, cwd=project) as command:
@@ -97,6 +98,7 @@ def test_sigterm_to_spark_submit_leaves_no_process(project):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_server_asks_for_no_gpu(project):
     """One executor with two cores and one GPU can run both nodes only if the server takes none."""
     script = project / "find-gpus"

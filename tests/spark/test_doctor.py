@@ -32,6 +32,7 @@ def consult(cluster, *mesh, settings=()):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_it_times_the_links_of_a_healthy_cluster(cluster):
     for host in cluster.hosts[:2]:
         cluster.add_worker(host)

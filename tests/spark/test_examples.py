@@ -33,6 +33,7 @@ def test_a_classifier(tmp_path, example):
     assert model > baseline + 0.02
 
 
+@pytest.mark.soak
 def test_text(tmp_path):
     """On so few rows and tokens it only draws level with TF-IDF, so the bar is a constant guess."""
     model, _ = scores(tmp_path, "text.py", 1440, 48)
@@ -40,6 +41,7 @@ def test_text(tmp_path):
     assert model > commonest + 0.05
 
 
+@pytest.mark.soak
 def test_movielens(tmp_path):
     model, baseline = scores(tmp_path, "movielens.py")
     assert model <= 0.92 < baseline

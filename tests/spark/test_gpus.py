@@ -84,6 +84,7 @@ def test_local_mode_spreads_over_the_visible_gpus(tmp_path):
     assert {each["used"] for each in scoring} == {GPUS[3], GPUS[1]}
 
 
+@pytest.mark.soak
 def test_on_a_cluster_no_gpu_is_taken_unless_it_is_assigned(tmp_path):
     nodes, scoring = choose(tmp_path, "local-cluster[1,1,1024]", [{}])
     assert len(nodes) == 1 <= len(scoring)

@@ -68,7 +68,7 @@ def test_collate_trains_scores_and_is_saved(encoded, expected, tmp_path):
 
 
 def test_strings_need_collate(encoded):
-    with pytest.raises(DataError, match="unless a collate function makes tensors of it"):
+    with pytest.raises(DataError, match="a collate function can make tensors of it"):
         Trainer(model=mlp(), loss="cross_entropy", features="blob").fit(encoded)
 
 

@@ -104,6 +104,7 @@ def test_how_many_workers_start(spark, tmp_path, mesh, batch_size, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_slot_that_never_comes_free(spark, tmp_path, caplog):
     """Nodes that run, and wait for the last one, must not pass for work on the rows."""
 
@@ -245,6 +246,7 @@ Trainer(model=model, loss="cross_entropy").fit(rows)
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_two_cpus_a_task_halve_the_workers_and_double_their_threads(tmp_path):
     (tmp_path / "job.py").write_text(TWO_CPUS_A_TASK)
     options = ["--master", "local[4]", *confs("spark.task.cpus=2")]

@@ -93,8 +93,7 @@ def test_a_saved_model_loads_with_or_without_its_code(spark, result, run_dir, tm
         load(tmp_path)
     with pytest.raises(SettingsError, match="do not fit this model"):
         load(tmp_path, model=mlp())
-    with pytest.raises(SettingsError, match=r"no saved model.*did you mean"):
-        load(run_dir)
+    assert_same_bits(load(run_dir).model, result.model)
 
 
 def test_regression_with_a_fraction_held_out(spark):

@@ -12,8 +12,7 @@ def test_this_release_has_the_private_api_that_we_use(spark, tmp_path):
     file.write_bytes(gzip.compress("déjà vu".encode("latin-1")))
     path = internals.hadoop_path_class(spark)(str(tmp_path), file.name)
     assert internals.file_system(spark, path).exists(path)
-    data = internals.file_reader(spark)(str(file), 4)
-    assert internals.text_decoder(spark)(data, "ISO-8859-1") == "déjà"
+    assert internals.file_reader(spark)(str(file), 4) == "déjà".encode("latin-1")
     assert internals.hadoop_setting("fs.defaultFS") == "file:///"
     assert os.path.isdir(internals.temp_dir(context))
 

@@ -183,6 +183,7 @@ def test_an_executor_is_lost_another_comes_and_one_is_decommissioned(spark, clus
     assert replayed[1:3] == ["0", "0"]
 
 
+@pytest.mark.soak
 def test_it_grows_under_dynamic_allocation(spark, cluster):
     for host in cluster.hosts[:2]:
         cluster.add_worker(host)

@@ -39,6 +39,22 @@ class Host:
         table = self.call(Path("/proc/thread-self/net/dev").read_text)
         return int(table.split(f"{self.interface}:")[1].split()[8])
 
+    def inside(self, *steps):
+        """Words to put before a command, which then runs here, after these steps of a shell."""
+        script = "; ".join([f"hostname {self.name}", *steps, 'exec "$@"'])
+        return [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace,
+            "unshare",
+            "--uts",
+            "sh",
+            "-ec",
+            script,
+            "sh",
+        ]
+
     def enter(self):
         """Move this thread, and those that it starts, onto the host."""
         with open(f"/run/netns/{self.namespace}") as file:
@@ -89,5 +105,5 @@ class HostLauncher(ProcessLauncher):
     def host_of(self, rank):
         return self._hosts[rank].name
 
-    def hosts(self):
-        return self.driver.address, self.driver.address
+    def hosts(self, network):
+        return super().hosts(network) if network else (self.driver.address, self.driver.address)

@@ -97,14 +97,14 @@ class Command:
     def last_line(self):
         return self.output.strip().splitlines()[-1]
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, seconds=200):
         def check():
             running = self._note_children()
             met = condition()
             assert met or running, self.output[-5000:]
             return met
 
-        return eventually(check, 200)
+        return eventually(check, seconds)
 
     def wait(self):
         eventually(lambda: not self._note_children(), 500)

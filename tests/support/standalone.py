@@ -56,11 +56,10 @@ class Standalone:
         return self._run(host, "spark-class", f"{_DEPLOY}.{name}", *arguments, **environment)
 
     def _run(self, host, *arguments, **environment):
-        steps = [f"hostname {host.name}", f"mount --bind {self._folder}/hosts /etc/hosts"]
+        steps = [f"mount --bind {self._folder}/hosts /etc/hosts"]
         if host is not self.head:
             steps.append(f"mount -t tmpfs none {shlex.quote(str(self.private))}")
-        inside = ["ip", "netns", "exec", host.namespace, "unshare", "--uts", "sh", "-ec"]
-        inside += ["; ".join([*steps, 'exec "$@"']), "sh"]
+        inside = host.inside(*steps)
         environment |= {"SPARK_LOCAL_IP": host.address, "SPARK_LOCAL_DIRS": self._folder}
         cwd = self.private if host is self.head else self._folder
         return self._stack.enter_context(

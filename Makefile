@@ -7,9 +7,9 @@ MATRIX ?= build
 GPU_PYTHON ?= 3.12
 
 .PHONY: demo test test-slow test-gpu test-gpu-simulated gpu-wheels test-matrix soak lint benchmark
-.PHONY: setup java compiler fashion-mnist
+.PHONY: setup java compiler kubernetes fashion-mnist
 
-demo: setup fashion-mnist
+demo: java $(VENV)/installed-psmesh fashion-mnist
 	$(VENV)/bin/python examples/fashion_mnist.py data/fashion-mnist
 	$(VENV)/bin/spark-submit --master '$(MASTER)' --conf spark.log.level=ERROR \
 		spark_jobs/train.py examples/fashion_mnist.toml
@@ -17,7 +17,7 @@ demo: setup fashion-mnist
 test: setup
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow and not soak'
 
-test-slow: setup
+test-slow: setup kubernetes
 	$(VENV)/bin/pytest -m 'slow and not soak'
 
 # It installs nothing. Without .venv, it takes the Python on PATH, which needs no Spark.
@@ -40,12 +40,13 @@ soak: setup
 
 # Each part has a venv of its own in $(MATRIX), and can be run alone: `make matrix-oldest-spark`.
 test-matrix:
-	$(MAKE) --keep-going matrix-oldest-spark matrix-newest-spark matrix-oldest-torch
+	$(MAKE) --keep-going matrix-oldest-spark matrix-newest-spark matrix-oldest-torch matrix-newest-torch
 
 oldest = $(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml).*
 %-oldest-spark: RELEASE = $(call oldest,pyspark)
 %-newest-spark: RELEASE = pyspark
 %-oldest-torch: RELEASE = $(call oldest,torch)
+%-newest-torch: RELEASE = torch
 %-spark: UNPINNED = pyspark|py4j
 %-torch: UNPINNED = torch
 %-spark: TESTS = tests/spark
@@ -68,17 +69,23 @@ lint: $(VENV)/installed
 
 benchmark: setup fashion-mnist
 	for name in steps end_to_end recovery codecs accuracy meshes network target \
-			tables scoring feeding fine_tuning elastic rows solvers raw_tables; do \
+			tables scoring feeding fine_tuning elastic rows solvers raw_tables connect; do \
 		$(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 setup: java $(VENV)/installed
 
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-psmesh: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
 # timm comes without torchvision, whose build on PyPI cannot be imported beside torch's CPU build.
-$(VENV)/installed: pyproject.toml constraints.txt
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+$(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --no-deps timm
-	touch $@
+	touch $@ $(VENV)/installed-psmesh
 
 # Debian packages are installed only where that takes no password.
 apt = { [ "$$(id -u)" = 0 ] && command -v apt-get && apt-get update && apt-get install -y $(1); } >/dev/null 2>&1
@@ -92,6 +99,11 @@ java:
 compiler:
 	@command -v g++ >/dev/null || $(call apt,g++) || { \
 		echo "The simulated GPU needs g++ 12 or later: sudo apt-get install g++"; exit 1; }
+
+kubernetes:
+	@test -d build/kubernetes/bin || micromamba create --quiet --yes --prefix $(CURDIR)/build/kubernetes \
+		--channel conda-forge kubernetes-server=1.34 kubernetes-client=1.34 etcd || \
+		echo "Without Kubernetes' programs, which micromamba installs, their test is skipped."
 
 fashion-mnist:
 	@test -d /usr/share/datasets/fashion-mnist || $(call apt,dataset-fashion-mnist) || \

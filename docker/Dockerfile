@@ -25,10 +25,11 @@ RUN case "${DEVICE}" in \
 
 COPY . /usr/src/psmesh
 RUN pip install --no-cache-dir --constraint /opt/psmesh/constraints.txt /usr/src/psmesh \
-    && install /usr/src/psmesh/docker/find-gpus /usr/local/bin/ \
+    && install /usr/src/psmesh/docker/entrypoint /usr/src/psmesh/docker/find-gpus /usr/local/bin/ \
+    && install /usr/src/psmesh/docker/decom.sh /opt/ \
     && install --directory --owner psmesh --group psmesh /home/psmesh/runs
 USER 1000:1000
 WORKDIR /home/psmesh
 # tini reaps the Python workers that outlive a killed executor.
-ENTRYPOINT ["tini", "--"]
+ENTRYPOINT ["tini", "--", "entrypoint"]
 CMD ["psmesh", "--help"]

@@ -103,5 +103,5 @@ def test_a_deleted_executor_and_then_a_deleted_driver(spark, cluster, run_dir, t
     assert driver.wait() == 0, driver.output[-5000:]
     assert "resuming" in driver.output
     assert len(second.trained()) == 2
-    result = cluster.head.call(load, run_dir.replace("/run?", "/run/model?"), model=fragile)
+    result = cluster.head.call(load, run_dir, model=fragile)
     assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)

@@ -18,7 +18,7 @@ def versions() -> dict[str, str]:
         ours = {}
     return ours | {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "torch": torch.__version__.partition("+")[0],
+        "torch": str(torch.__version__).partition("+")[0],
         "NumPy": np.__version__,
     }
 

@@ -1,7 +1,9 @@
 """Nodes that run other versions than the driver."""
 
+import msgspec
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from ps import ClusterError
 from ps.node import versions
@@ -25,3 +27,8 @@ def test_what_may_differ(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.11.0+cpu")
     assert versions.mismatch(theirs, "a node") is None
     assert "runs NumPy 1.0, but" in versions.mismatch(theirs | {"NumPy": "1.0"}, "a node")
+
+
+def test_a_torch_whose_version_names_no_build_can_say_hello(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.0"))
+    assert b'"torch":"2.7.0"' in msgspec.json.encode(versions.versions())

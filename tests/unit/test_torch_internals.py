@@ -57,10 +57,11 @@ def test_adam_does_not_ask_about_cuda_graphs(monkeypatch):
     optimizer = torch.optim.Adam([nn.Parameter(torch.ones(1))])
     internals.skip_capture_check(optimizer)
     asked = []
-    monkeypatch.setattr(
-        torch.optim.Optimizer, "_accelerator_graph_capture_health_check", asked.append
-    )
+    checks = [name for name in vars(torch.optim.Optimizer) if name.endswith("capture_health_check")]
+    for name in checks:
+        monkeypatch.setattr(torch.optim.Optimizer, name, lambda _: asked.append(True))
     optimizer.step()
+    assert checks
     assert not asked
 
 

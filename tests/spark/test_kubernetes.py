@@ -3,7 +3,6 @@
 import sys
 
 import psutil
-import pyarrow.fs
 import pytest
 
 from spark_jobs import load
@@ -24,6 +23,7 @@ JOB = """
 import signal, sys
 from pathlib import Path
 from pyspark.sql import SparkSession
+from spark_jobs import load
 from tests.spark.test_failures import *
 
 notes, run_dir = Path(sys.argv[1]), sys.argv[2]
@@ -37,6 +37,12 @@ def wait_to_be_deleted(record):
 rows = frame(SparkSession.builder.getOrCreate(), classes())
 layer = Saboteur(notes, {18: signal.pause} if is_first else {})
 fit(rows, layer, workers=2, run_dir=run_dir, callbacks=[wait_to_be_deleted])
+load(run_dir, model=fragile).save(notes / "model")
+"""
+MAKE_BUCKET = """
+import sys, pyarrow.fs
+system, path = pyarrow.fs.FileSystem.from_uri(sys.argv[1])
+system.create_dir(path)
 """
 
 
@@ -52,13 +58,13 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def run_dir(cluster, monkeypatch):
+    """Only processes on the test's hosts may open it: Arrow's threads here are not on those."""
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server = cluster.start("moto_server", "--host", cluster.head.address, "--port", 9000)
     server.wait_for(lambda: "Running on" in server.output)
     options = f"endpoint_override={cluster.head.address}:9000&scheme=http&region=us-east-1"
     uri = f"s3://key:secret@bucket/run?{options}&allow_bucket_creation=true"
-    system, path = pyarrow.fs.FileSystem.from_uri(uri)
-    cluster.head.call(system.create_dir, path)
+    assert cluster.start("python", "-c", MAKE_BUCKET, uri).wait() == 0
     return uri
 
 
@@ -103,5 +109,5 @@ def test_a_deleted_executor_and_then_a_deleted_driver(spark, cluster, run_dir, t
     assert driver.wait() == 0, driver.output[-5000:]
     assert "resuming" in driver.output
     assert len(second.trained()) == 2
-    result = cluster.head.call(load, run_dir, model=fragile)
+    result = load(second.folder / "model", model=fragile)
     assert_same_bits(result.model, fit(frame(spark, classes()), workers=2).model)

@@ -7,6 +7,7 @@ each step. The background thread takes over when nobody has done so for a moment
 import contextlib
 import selectors
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -26,6 +27,7 @@ HANDSHAKE_SECONDS = 5.0
 MAX_STRANGERS = 256  # accepted links still in their handshake; the oldest makes room
 _UNSERVED_SECONDS = 0.02
 _UNSENT_BYTES = 128 << 10  # in the kernel, where no urgent frame can pass them
+_TCP_NOTSENT_LOWAT = 25  # conda's Python has no name for it
 
 
 class Network:
@@ -152,8 +154,8 @@ class Network:
     def _adopt(self, sock: socket.socket, handler: Handler, *, dialled: bool) -> Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link = Link(sock, handler, self._secret, self._pool, self._review_soon, dialled=dialled)
-        if hasattr(socket, "TCP_NOTSENT_LOWAT") and not is_loopback(link.local_host):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        if sys.platform == "linux" and not is_loopback(link.local_host):
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
         def watch() -> None:
             self._links[link] = EVENT_READ

@@ -8,10 +8,10 @@ The receiver opens it through /proc, which works only for the same user and in t
 Until the receiver has said that it could, and whenever no slot is free, the socket carries all.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
-import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -24,15 +24,22 @@ from ps.messages import Offer, Payload
 
 _HEADER = 64  # bytes before each payload, and before the first slot: one cache line
 _LEAST_BYTES = 32 << 10  # below this, the socket is as quick
+_MFD_CLOEXEC = 1
+
+
+def _create_file(name: str) -> int:
+    """`os.memfd_create`, which conda's Python lacks, since it is built for an old glibc."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if not create or (descriptor := int(create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError("this system gives no memory that vanishes with its processes")
+    return descriptor
 
 
 class SharedSender:
     def __init__(self, size: int) -> None:
         """Only the pages that come into use take up memory."""
-        if sys.platform != "linux":
-            raise OSError("only Linux has memory that vanishes with its processes")
         name = f"psmesh-{secrets.token_hex(16)}"
-        descriptor = os.memfd_create(name)
+        descriptor = _create_file(name)
         self.close = weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)

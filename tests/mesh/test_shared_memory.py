@@ -21,7 +21,8 @@ def shared_by(pid):
     return {line.split()[5] for line in maps if "/memfd:psmesh-" in line}
 
 
-def test_a_slot_is_reused_only_once_its_last_view_is_gone():
+def test_a_slot_is_reused_only_once_its_last_view_is_gone(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     sender = SharedSender(300_000)
     assert sender.put(PAYLOAD) is None  # nobody has accepted it
     receiver = SharedReceiver.accept(sender.offer)

@@ -45,7 +45,8 @@ def parse(cell: Column, kinds: Collection[str]) -> Column:
             for group in (*_ORDERS.get(like, (3, 2, 1)), 4, 5, 6)
         )
         if "month" in kind:
-            month = F.array_position(F.lit(_MONTHS), F.lower(F.substring(month, 1, 3)))
+            name = F.lower(F.substring(month, 1, 3))
+            month = F.call_function("array_position", F.lit(_MONTHS), name)  # as PySpark 3.5 needs
         time = F.when(time == "", "0:00").otherwise(time)
         time = F.when(half != "", F.regexp_replace(time, "^12", "0")).otherwise(time)
         time = F.regexp_replace(time, r"^(\d+:\d+)$", "$1:00")

@@ -10,7 +10,7 @@ from spark_jobs import Trainer
 from tests.support.mesh import assert_close, classes, mlp, plain, sgd
 from tests.support.spark import frame
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 CLEAN = classes(60)
 CLEAN["features"] = np.maximum(CLEAN["features"].round(), 0)  # exact in every type, and sparse

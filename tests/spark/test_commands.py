@@ -113,7 +113,7 @@ def test_a_server_asks_for_no_gpu(project):
     assert "epoch 4/4" in run("psmesh", "train", *job, "--", *options, cwd=project).output
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_from_csv_to_predictions_with_the_users_own_model(project):
     columns = classes(400)
     table = pd.DataFrame(columns["features"]).add_prefix("x")

@@ -18,7 +18,7 @@ from tests.support.mesh import assert_close, assert_same_bits, classes, mlp, pla
 from tests.support.spark import frame
 from tests.support.towers import Towers
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 
 class Stopping(nn.Module):

@@ -16,7 +16,7 @@ from spark_jobs import Trainer, load
 from spark_jobs.job.cells import Needs, with_types
 from tests.support.spark import local_frame
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 SCHEMA = "id long, age int, town string, paid boolean, day date, seen timestamp, kind string"
 FEATURES = ["age", "town", "paid", "day", "seen"]

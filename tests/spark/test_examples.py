@@ -24,7 +24,7 @@ def scores(folder, name, *arguments):
     "example",
     [
         ("tabular_pipeline.py", "--rows", 10_000, "--epochs", 15),
-        ("images.py", 6000, 5),
+        pytest.param(("images.py", 6000, 5), marks=pytest.mark.soak),
     ],
     ids=lambda example: example[0],
 )

@@ -9,7 +9,7 @@ from ps import DataError, SettingsError
 from spark_jobs.job.data import read_data
 from tests.support.spark import write_parquet
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 CSV = "id,x,label\n007,1.5,0\n008,2,1\n"
 JSON = '{"id": "007", "x": 1.5, "label": 0}\n{"id": "008", "x": 2, "label": 1}\n'

@@ -64,7 +64,12 @@ def test_fractions_of_gpus_under_a_mask_in_reused_workers(tmp_path):
     ("mask", "named", "settings"),
     [
         ("3,1", {GPUS[1], GPUS[3]}, []),
-        (",".join(INSTANCES), set(INSTANCES), ["spark.python.worker.reuse=false"]),
+        pytest.param(
+            ",".join(INSTANCES),
+            set(INSTANCES),
+            ["spark.python.worker.reuse=false"],
+            marks=pytest.mark.soak,
+        ),
     ],
     ids=["whole", "MIG"],
 )

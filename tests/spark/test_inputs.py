@@ -13,7 +13,7 @@ from spark_jobs import EarlyStopping, Trainer, load
 from tests.support.mesh import assert_close, classes, mlp, sgd
 from tests.support.spark import frame, local_frame
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 JOB = {"optimizer": sgd, "batch_size": 200, "epochs": 3, "mesh": Mesh(workers=2)}
 ROWS = classes()

@@ -134,6 +134,7 @@ def test_two_fits_at_once(spark, workers):
     assert_same_bits(first.model, second.model)
 
 
+@pytest.mark.soak
 def test_twenty_fits_leave_nothing_behind(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     rows = frame(spark, classes(40))

@@ -13,7 +13,7 @@ from spark_jobs import EarlyStopping, Trainer, load
 from tests.support.mesh import assert_close, classes, mlp, plain, sgd
 from tests.support.spark import frame
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 ROWS, HELD = classes(60), classes(30, seed=1)
 

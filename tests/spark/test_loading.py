@@ -24,7 +24,7 @@ from tests.support.faults import eventually
 from tests.support.mesh import assert_close, assert_same_bits, classes, mlp, sgd
 from tests.support.spark import frame, write_parquet
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 
 def trainer(model=None, workers=2, **settings):

@@ -13,7 +13,7 @@ from ps import DataError, Mesh
 from spark_jobs import Trainer, load
 from tests.support.mesh import assert_close, plain, sgd
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 DAY = datetime.date(2024, 2, 28)
 NOON = datetime.datetime(2024, 1, 1, 12, tzinfo=datetime.UTC)

@@ -14,7 +14,7 @@ from spark_jobs.job.outputs import Destination
 from spark_jobs.job.sources import read_sources
 from tests.support.spark import ROOT, local_frame
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 MODEL = str(ROOT / "tests/fixtures/format-1/model")
 FEATURES = [[float((row * 7 + i) % 5) for i in range(16)] for row in range(4)]

@@ -59,6 +59,7 @@ class Job:
         return events(self._events, kind)
 
 
+@pytest.mark.soak
 def test_a_host_is_cut_off_and_a_spare_one_takes_over(spark, cluster, tmp_path):
     """The lost host has shuffle output, and a free slot. Spark never gives up on it by itself."""
     *first, spare = cluster.hosts

@@ -15,7 +15,7 @@ from spark_jobs import TorchClassifier, Trainer, load
 from tests.support.mesh import assert_close, assert_same_bits
 from tests.support.spark import LOCAL_CLUSTER, ROOT, local_frame, run, write_parquet
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 DICE = np.random.default_rng(0)
 LISTS = [DICE.integers(0, 30, length).tolist() for length in DICE.integers(0, 6, 80)]
@@ -107,7 +107,7 @@ print("files sent:", len(spark.sparkContext.listFiles))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_executors_fetch_a_large_table_to_score(tmp_path):
     (tmp_path / "job.py").write_text(ON_EXECUTORS)
     job = run("spark-submit", "--master", LOCAL_CLUSTER, "job.py", cwd=tmp_path, path=[ROOT])

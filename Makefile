@@ -18,7 +18,7 @@ test: setup
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow and not soak'
 
 test-slow: setup kubernetes
-	$(VENV)/bin/pytest -m 'slow and not soak'
+	$(VENV)/bin/pytest --timeout 600 -m 'slow and not soak'
 
 # It installs nothing. Without .venv, it takes the Python on PATH, which needs no Spark.
 test-gpu:
@@ -33,7 +33,7 @@ gpu-wheels:
 		--only-binary :all: --python-version $(GPU_PYTHON) cloudpickle msgspec psutil safetensors
 
 soak: setup
-	$(VENV)/bin/pytest -m soak
+	$(VENV)/bin/pytest --timeout 600 -m soak
 	AWKWARD_MODELS=500 $(VENV)/bin/pytest --numprocesses 2 tests/mesh/test_awkward.py
 	$(VENV)/bin/python -m tests.soak --spark
 	$(VENV)/bin/python -m tests.simulator 0 100000

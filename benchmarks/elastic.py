@@ -167,6 +167,7 @@ def main() -> None:
     parser = arguments(__doc__, rounds=1)
     parser.add_argument("--only", choices=["slow", "kills"])
     parser.add_argument("--minutes", type=float, default=10, help="of kills, for each side")
+    parser.add_argument("--plain-daemon", action="store_true", help="PySpark's, and not ours")
     options = parser.parse_args()
     for _ in range(options.rounds):
         if options.only != "kills":
@@ -174,7 +175,8 @@ def main() -> None:
         if options.only != "slow":
             print(f"The time in steps that are kept, with a kill every {KILL_SECONDS} s")
             for side in (with_psmesh, with_distributor):
-                print(in_fresh_session(_killed, side, 60 * options.minutes), flush=True)
+                seconds, preload = 60 * options.minutes, not options.plain_daemon
+                print(in_fresh_session(_killed, side, seconds, preload=preload), flush=True)
 
 
 if __name__ == "__main__":

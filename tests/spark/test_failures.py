@@ -9,7 +9,7 @@ from ps import Mesh
 from spark_jobs import Trainer, load
 from tests.support.faults import Saboteur, adam, cosine, eventually, fragile, freeze, is_gone, kill
 from tests.support.mesh import assert_close, assert_same_bits, classes
-from tests.support.spark import LOCAL_CLUSTER, ROOT, frame, run
+from tests.support.spark import LOCAL_CLUSTER, ROOT, confs, frame, run
 
 pytestmark = pytest.mark.spark
 
@@ -76,6 +76,11 @@ def strike(checkpoints=Path("run/checkpoints").absolute()):
     eventually(lambda: any(checkpoints.glob("*/manifest.json")))
     kill_executor()
 
+if sys.argv[1] == "second":  # under our daemon, new workers have torch, and seeds of their own
+    tasks = spark.sparkContext.parallelize(range(2), 2).barrier()
+    seeds = tasks.mapPartitions(lambda _: [sys.modules["torch"].initial_seed()]).collect()
+    assert len(set(seeds)) == 2
+
 strikes = {18: strike} if sys.argv[1] == "first" else {}
 layer = Saboteur(os.path.abspath(sys.argv[1]), strikes)
 fit(frame(spark, classes()), layer, workers=2, run_dir="run", callbacks=[die_once])
@@ -102,7 +107,8 @@ def test_a_killed_executor_and_then_a_killed_driver(rows, tmp_path):
     assert "Lost executor" in first.output
     assert (len(layer.struck()), len(layer.trained())) == (1, 3), "the survivor kept its process"
 
-    second = run("spark-submit", "--master", "local[2]", job, "second", cwd=tmp_path, path=[ROOT])
+    options = "--master", "local[2]", *confs("spark.python.daemon.module=spark_jobs.daemon")
+    second = run("spark-submit", *options, job, "second", cwd=tmp_path, path=[ROOT])
     assert "resuming" in second.output
     assert_same_bits(load(tmp_path / "run/model", model=fragile).model, fit(rows, workers=2).model)
 

@@ -27,7 +27,7 @@ from examples import fashion_mnist
 from tests.support.faults import claim
 
 MEGABITS = 100
-EPOCH_STEPS, SYNC_STEPS, MOST_STEPS, EVERY = 200, 400, 1000, 20
+EPOCH_STEPS, SYNC_STEPS, MOST_STEPS, EVERY = 200, 400, 600, 20
 WARM_UP = SYNC_STEPS // 10
 CURVES, PLOT = Path("build/curves.json"), Path("docs/time-to-accuracy.png")
 TIMED = [name for name in SIDES if name not in ("psmesh delayed", "no exchange")]

@@ -81,15 +81,17 @@ class Training:
         self._fetcher = Fetcher(rows, rank, peers, self._wait)
         self._mailbox = Mailbox(peers, self._wait)
         self._began = self._serving = self._idle = 0.0
-        self.loop = node.worker and TrainingLoop(
-            node.worker,
-            assign,
-            self._exchange,
-            self._mailbox,
-            self._fetcher.fetch,
-            part["worker"],
-            length,
-        )
+        self.loop: TrainingLoop | None = None
+        if node.worker:
+            self.loop = TrainingLoop(
+                node.worker,
+                assign,
+                self._exchange,
+                self._mailbox,
+                self._fetcher.fetch,
+                part["worker"],
+                length,
+            )
 
     def close(self) -> None:
         self._wire.close()
